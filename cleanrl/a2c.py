@@ -5,7 +5,7 @@ one gradient step towards the better ones. The critic stands in for the rest of 
 
 Paper: Mnih et al. 2016, https://arxiv.org/abs/1602.01783, with the advantages of https://arxiv.org/abs/1506.02438
 Beyond the paper: envs that step together, Adam, orthogonal initialisation, bootstrapping through time limits, and
-normalised advantages. Gradient clipping is optional.
+normalised advantages. Gradient clipping, normalised observations and scaled rewards are optional.
 
     python cleanrl/a2c.py --env-id CartPole-v1
 """
@@ -72,6 +72,10 @@ class Args(CommonArgs):
     """weight of the value loss"""
     max_grad_norm: Positive | None = None
     """a longer gradient is scaled down to this length; with raw rewards that mutes the rare rollouts that fail"""
+    norm_obs: Fixed[bool] = False
+    """standardise observations by their running mean and deviation"""
+    reward_scale: Positive = 1.0
+    """multiplies the rewards that are learned from; the critic fits values of about unit size best"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,28 +109,56 @@ def tanh_network(inputs: int, hidden: int, outputs: int, output_gain: float) -> 
     )
 
 
+class RunningMoments(nn.Module):
+    """The mean and variance of all rows seen so far. They are buffers, so the saved model has them."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.ones(shape))
+
+    def update(self, rows: Tensor) -> None:
+        """Pool the old moments with those of `rows` (Chan et al. 1979)."""
+        self.count.add_(len(rows))
+        weight, shift = len(rows) / self.count, rows.mean(0) - self.mean
+        self.var.lerp_(rows.var(0, correction=0), weight).add_(weight * (1 - weight) * shift.square())
+        self.mean.add_(weight * shift)
+
+    def scale(self, x: Tensor) -> Tensor:
+        return (x * (self.var + 1e-8).rsqrt()).clamp(-10, 10)
+
+    def standardize(self, x: Tensor) -> Tensor:
+        return self.scale(x - self.mean)
+
+
 class Agent(nn.Module):
     def __init__(self, observation_space: Box, action_space: Discrete | MultiDiscrete, args: Args) -> None:
         super().__init__()
         # A multi-discrete action is several independent choices, each with its own logits.
         self.choices = np.ravel(action_space.n if isinstance(action_space, Discrete) else action_space.nvec).tolist()
         self.action_shape = action_space.shape or ()
+        self.obs_moments = RunningMoments(observation_space.shape) if args.norm_obs else None
         # Small output weights make the first policy nearly uniform.
         self.actor = tanh_network(observation_space.shape[0], args.hidden_size, sum(self.choices), output_gain=0.01)
         self.critic = tanh_network(observation_space.shape[0], args.hidden_size, 1, output_gain=1.0)
 
+    def normalize(self, obs: Tensor) -> Tensor:
+        return obs if self.obs_moments is None else self.obs_moments.standardize(obs)
+
     def act(self, obs: Tensor, state: None = None, greedy: bool = False) -> tuple[Tensor, None]:
-        logits = self.actor(obs)
+        logits = self.actor(self.normalize(obs))
         scores = logits if greedy else add_gumbel_noise(logits)
         action = torch.stack([part.argmax(-1) for part in scores.split(self.choices, -1)], -1)
         return action.view(-1, *self.action_shape), state
 
     def value(self, obs: Tensor) -> Tensor:
-        return self.critic(obs).squeeze(-1)
+        return self.critic(self.normalize(obs)).squeeze(-1)
 
     def assess(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """log π(action | obs), the entropy of π(· | obs), and V(obs), each (B,)."""
-        logits, chosen = self.actor(obs).split(self.choices, -1), action.view(len(obs), -1).unbind(-1)
+        logits = self.actor(self.normalize(obs)).split(self.choices, -1)
+        chosen = action.view(len(obs), -1).unbind(-1)
         log_probs, entropies = zip(*map(categorical_log_prob_and_entropy, logits, chosen), strict=True)
         return torch.stack(log_probs).sum(0), torch.stack(entropies).sum(0), self.value(obs)
 
@@ -233,9 +265,12 @@ def train(args: Args) -> Path:
             set_learning_rate(optimizer, learning_rate)
 
             rollout = stack_steps([envs.step(act(envs.obs)) for _ in range(args.num_steps)])
-            batch = make_batch(agent, rollout, args)
+            batch = make_batch(agent, rollout._replace(reward=args.reward_scale * rollout.reward), args)
 
             metrics = update(batch)
+            if agent.obs_moments is not None:
+                # Only now, so that the update saw each observation exactly as the policy did when it acted.
+                agent.obs_moments.update(batch.obs)
 
             metrics["losses/explained_variance"] = explained_variance(batch.value, batch.value + batch.advantage)
             run.log(metrics | {"charts/learning_rate": learning_rate})

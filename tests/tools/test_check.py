@@ -60,8 +60,8 @@ BUGS = {
     "ppo-blind": (
         "ppo",
         OBSERVATION,
-        ("logits = self.actor(obs)\n", "logits = self.actor(0 * obs)\n"),
-        ("self.actor(obs).split(", "self.actor(0 * obs).split("),
+        ("logits = self.actor(self.normalize(obs))\n", "logits = self.actor(0 * obs)\n"),
+        ("self.actor(self.normalize(obs)).split(", "self.actor(0 * obs).split("),
     ),
     "ppo-myopic": ("ppo", CREDIT, ("args.gamma, args.gae_lambda)", "1 - args.gamma, args.gae_lambda)")),
     "dqn-frozen-target": ("dqn", CREDIT, ("move_target(target_network, agent, args.tau)", "pass")),
