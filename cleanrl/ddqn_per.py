@@ -257,15 +257,15 @@ def train(args: Args) -> Path:
         while run.has_budget(args.num_envs):
             level = exploration_level(run.step, args)
             beta = args.start_beta + (args.end_beta - args.start_beta) * run.step / args.total_timesteps
-            learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
-            set_learning_rate(optimizer, learning_rate)
 
-            replay.add(envs.step(act(envs.obs, torch.tensor(level, dtype=torch.float32, device=run.device))))
+            replay.add(envs.step(act(envs.obs, torch.scalar_tensor(level, device=run.device))))
             # New rows have no error yet. The highest priority so far makes it likely that they soon get one.
             priorities[replay.rows_between(replay.added - args.num_envs, replay.added)] = max_priority
 
             if replay.added > args.learning_starts:
                 for _ in run.due(every=args.train_frequency):
+                    learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
+                    set_learning_rate(optimizer, learning_rate)
                     rows = prioritized_rows(priorities, args.batch_size)
                     steps, priority = replay.sequences(rows, args.n_step), priorities[rows].float()
                     new_priority, metrics = update(steps, priority, priority.new_tensor(beta))

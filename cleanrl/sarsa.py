@@ -195,7 +195,7 @@ def train(args: Args) -> Path:
 
         run.start(agent, optimizer=optimizer, coming_action=coming_action)
         while run.has_budget(args.batch_size):
-            level = torch.tensor(exploration_level(run.step, args), dtype=torch.float32, device=run.device)
+            level = torch.scalar_tensor(exploration_level(run.step, args), device=run.device)
             learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
             set_learning_rate(optimizer, learning_rate)
 

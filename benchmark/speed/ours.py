@@ -1,4 +1,7 @@
-"""Time one of our scripts, with its logging and checkpoints: python -m benchmark.speed.ours WORK SECONDS"""
+"""Time one of our scripts, with its logging and checkpoints.
+
+python -m benchmark.speed.ours WORK SECONDS [DEVICE [PRECISION]]
+"""
 
 import importlib
 import sys
@@ -9,19 +12,20 @@ from benchmark.speed.works import BUDGET, WORKS, Stopwatch
 from cleanrl.runtime import Run
 
 
-def time_script(name: str, seconds: float) -> None:
+def time_script(name: str, seconds: float, device: str = "cpu", precision: str = "auto") -> None:
     work = WORKS[name]
     script = importlib.import_module(f"cleanrl.{work.script}")
     stopwatch, checkpoint = Stopwatch(work, seconds), Run.checkpoint
 
     def timed_checkpoint(run: Run) -> None:
         checkpoint(run)
+        stopwatch.facts["resolved"] = run.resolved
         stopwatch.tick(run.step)
 
     with tempfile.TemporaryDirectory() as runs_dir, patch.object(Run, "checkpoint", timed_checkpoint):
-        common = {"env_id": work.env_id, "num_envs": work.num_envs, "total_timesteps": BUDGET, "device": "cpu"}
-        script.train(script.Args(runs_dir=runs_dir, **common, **work.settings))
+        common = {"env_id": work.env_id, "num_envs": work.num_envs, "total_timesteps": BUDGET}
+        script.train(script.Args(runs_dir=runs_dir, device=device, precision=precision, **common, **work.settings))
 
 
 if __name__ == "__main__":
-    time_script(sys.argv[1], float(sys.argv[2]))
+    time_script(sys.argv[1], float(sys.argv[2]), *sys.argv[3:])

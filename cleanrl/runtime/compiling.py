@@ -7,7 +7,7 @@ import shutil
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,11 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
     "size_asserts": False,  # Dynamo's guards have already checked the shapes
     "alignment_asserts": False,
     "fallback_random": True,  # eager mode's generator, which on a CPU is also the faster one
+}
+CPU_OPTIONS: dict[str, Any] = {
+    "cpp_wrapper": True,  # C++ calls the kernels, since for a small network Python would take as long as they do
+    "pattern_matcher": False,  # it would move each bias from the activation's loop into a pass of its own
+    "cpp.use_decompose_tanh": True,  # through exp: three times as fast, and within 2e-7
 }
 
 
@@ -34,6 +39,18 @@ def missing_compiler() -> str | None:
     return compiler if compile_backend() == "inductor" and not shutil.which(compiler) else None
 
 
+def inductor_options(device: torch.device) -> dict[str, Any]:
+    if device.type != "cpu" or sys.platform != "linux" or not is_tested_torch():
+        return INDUCTOR_OPTIONS
+    return INDUCTOR_OPTIONS | CPU_OPTIONS | {"guard_filter_fn": guards_worth_checking}
+
+
+def guards_worth_checking(guards: Sequence[Any]) -> list[bool]:
+    """Before each call, Dynamo checks all that the graph assumed. We trust that no library is patched in mid-run."""
+    libraries = ("G['torch']", "G['__builtins_", "G['__import_torch_dot_", "G['__import_cleanrl_dot_runtime_")
+    return [not guard.orig_guard.name.startswith(libraries) for guard in guards]
+
+
 class Compiled:
     """A function that runs eagerly until `enable` is called."""
 
@@ -46,10 +63,12 @@ class Compiled:
 
         torch._dynamo.config.trace_autograd_ops = True
         torch._dynamo.config.record_runtime_overhead = False
+        if is_tested_torch():
+            torch._dynamo.config.use_lamba_guard_for_object_aliasing = False  # these guards are faster in C++
         torch._dynamo.reset_code(self.function.__code__)  # an earlier run in this process must not use up recompiles
         self.must_compile, self.on_failure, self.is_compiled = must_compile, on_failure, True
         backend = compile_backend()
-        options = INDUCTOR_OPTIONS if backend == "inductor" else None
+        options = inductor_options(device) if backend == "inductor" else None
         self.call = torch.compile(self.function, backend=backend, options=options, fullgraph=True, dynamic=False)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return  # its messages to other processes stay outside any captured graph

@@ -17,6 +17,8 @@ class FastLinear(nn.Linear):
             product = (x[..., None, :] * self.weight).sum(-1)
         elif self.product_dtype == torch.bfloat16 and x.numel() >= MIN_BF16_ROWS * self.in_features:
             product = F.linear(x.bfloat16(), self.weight.bfloat16()).float()
+        elif torch.compiler.is_compiling() and x.is_cpu:
+            product = F.linear(x, self.weight)  # the bias then joins the activation's loop
         else:
             return F.linear(x, self.weight, self.bias)
         return product if self.bias is None else product + self.bias

@@ -1,5 +1,6 @@
 """Gradient steps written as tensor operations, so that a loss, its gradient and the step compile into one graph."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,12 +22,16 @@ class Adam:
         self.steps = torch.zeros((), dtype=torch.int64, device=self.lr.device)
         self.means = [torch.zeros_like(param) for param in self.params]
         self.squares = [torch.zeros_like(param) for param in self.params]
+        self.can_fuse = all(param.is_cpu and param.is_contiguous() for param in self.params)
 
     @torch.no_grad()
     def apply(self, grads: Sequence[Tensor]) -> None:
+        if self.can_fuse and not torch.compiler.is_compiling():
+            self.apply_in_one_call(grads)
+            return
         beta1, beta2 = self.betas
         steps = self.steps.add_(1).double()
-        mean_correction, square_correction = 1 - beta1**steps, (1 - beta2**steps).sqrt()
+        mean_correction, square_correction = 1 - power(beta1, steps), (1 - power(beta2, steps)).sqrt()
         # θ -= lr · m̂ / (√v̂ + ε), with both bias corrections moved into two scalars
         step_size = (self.lr * square_correction / mean_correction).float()
         eps = (self.eps * square_correction).float()
@@ -34,6 +39,22 @@ class Adam:
             mean.lerp_(grad, 1 - beta1)
             square.lerp_(grad * grad, 1 - beta2)
             param.addcdiv_(mean * step_size, square.sqrt().add_(eps), value=-1)
+
+    def apply_in_one_call(self, grads: Sequence[Tensor]) -> None:
+        """The kernel of torch.optim.Adam(fused=True). Run eagerly, the loop above is a third of a small update."""
+        steps = [self.steps.add_(1).float()] * len(grads)
+        tensors = self.params, [grad.contiguous() for grad in grads], self.means, self.squares, [], steps
+        beta1, beta2 = self.betas
+        torch._fused_adam_(
+            *tensors,
+            lr=self.lr.item(),
+            beta1=beta1,
+            beta2=beta2,
+            eps=self.eps,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The learning rate is left out: it comes from the flags, which may change on resume."""
@@ -43,6 +64,11 @@ class Adam:
         self.steps.copy_(state["steps"])
         for own, saved in zip(self.means + self.squares, state["means"] + state["squares"], strict=True):
             own.copy_(saved)
+
+
+def power(base: float, exponent: Tensor) -> Tensor:
+    """The compiler computes an exp once, but would repeat a pow inside the loop over the weights."""
+    return (exponent * (math.log(base) if base else -math.inf)).exp()
 
 
 class RMSprop:
