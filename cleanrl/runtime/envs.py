@@ -11,11 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cleanrl.runtime.device import available_cores
 from cleanrl.runtime.errors import NonFinite, require
 from cleanrl.runtime.flags import CommonArgs
 from cleanrl.runtime.mjx_stepping import MjxBatch, MjxInfos
 from cleanrl.runtime.playground import PlaygroundEnv
-from cleanrl.runtime.stepping import Episode, GymBatch, LocalPlayers, NativeBatch, RemotePlayers
+from cleanrl.runtime.stepping import (
+    Episode,
+    GymBatch,
+    LocalPlayers,
+    NativeBatch,
+    RemotePlayers,
+    ThreadedPlayers,
+    gains_from_threads,
+)
 
 MakeEnv = Callable[[Any], gym.Env | gym.vector.VectorEnv]
 
@@ -79,7 +88,9 @@ class Envs:
                 first.close()
                 self.batch = GymBatch(RemotePlayers(make_one, self.num_envs, seed))
             else:
-                self.batch = GymBatch(LocalPlayers([first, *(make_one() for _ in range(self.num_envs - 1))], seed))
+                envs = [first, *(make_one() for _ in range(self.num_envs - 1))]
+                threads = min(self.num_envs, args.threads or available_cores()) if gains_from_threads(first) else 1
+                self.batch = GymBatch(ThreadedPlayers(envs, seed, threads) if threads > 1 else LocalPlayers(envs, seed))
         # A stream of its own, for scripts that explore with action_space.sample().
         self.action_space = copy.deepcopy(self.action_space)
         self.action_space.seed(seed)

@@ -1,5 +1,8 @@
 """Faster arithmetic for a script's ordinary nn.Linear and nn.Conv2d layers. Weights and outputs stay fp32."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +10,7 @@ from torch import Tensor, nn
 MAX_INLINE_PRODUCTS = 1 << 17
 MIN_BF16_ROWS = 32  # for fewer rows, converting the weights takes longer than the product
 MIN_HIDDEN_WIDTH = 32  # a narrower layer is an output, even if an activation follows it
+HAS_NARROW_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 class FastLinear(nn.Linear):
@@ -16,7 +20,7 @@ class FastLinear(nn.Linear):
         if torch.compiler.is_compiling() and x.is_cpu and self.is_better_as_a_sum(x):
             product = (x[..., None, :] * self.weight).sum(-1)
         elif self.product_dtype == torch.bfloat16 and x.numel() >= MIN_BF16_ROWS * self.in_features:
-            product = F.linear(x.bfloat16(), self.weight.bfloat16()).float()
+            product = multiply(F.linear, x.bfloat16(), self.weight.bfloat16())
         elif torch.compiler.is_compiling() and x.is_cpu:
             product = F.linear(x, self.weight)  # the bias then joins the activation's loop
         else:
@@ -36,14 +40,30 @@ class FastConv2d(nn.Conv2d):
         if x.dim() != 4:
             return super().forward(x)
         x, weight, stride = x.to(self.product_dtype), self.weight.to(self.product_dtype), self.stride
+        bias = None if self.bias is None else self.bias.to(self.product_dtype)
         block = stride[0]
         tiles_evenly = stride[1] == block and all(size % block == 0 for size in (*x.shape[2:], *self.kernel_size))
         if block > 1 and tiles_evenly and self.in_channels < 16 and self.padding == (0, 0) and self.dilation == (1, 1):
-            # Few channels leave the vector units idle. The same sums, taken over blocks of pixels, have many.
+            if HAS_NARROW_VECTORS and x.is_cpu and x.dtype == torch.float32:
+                x, weight = runs_to_channels(x, block), runs_to_channels(weight, block)
+                return F.conv3d(x, weight, bias, (1, block, 1)).squeeze(2)
+            # Few channels leave wide vector units idle. The same sums, taken over blocks of pixels, have many.
             x, weight, stride = pixels_to_channels(x, block), pixels_to_channels(weight, block), (1, 1)
         x, weight = (tensor.contiguous(memory_format=torch.channels_last) for tensor in (x, weight))
-        bias = None if self.bias is None else self.bias.to(self.product_dtype)
-        return F.conv2d(x, weight, bias, stride, self.padding, self.dilation).float()
+        return multiply(F.conv2d, x, weight, bias, stride, self.padding, self.dilation)
+
+
+def multiply(product: Callable[..., Tensor], x: Tensor, *others: Any) -> Tensor:
+    """The product in fp32. AVX2 has only slow bf16 kernels, so there an fp32 one gives the same sums, rounded alike."""
+    if x.dtype == torch.bfloat16 and x.is_cpu and HAS_NARROW_VECTORS and not torch.compiler.is_compiling():
+        widened = [other.float() if isinstance(other, Tensor) else other for other in others]
+        return product(x.float(), *widened).bfloat16().float()  # compiled, this rounding would be dropped
+    return product(x, *others).float()
+
+
+def runs_to_channels(x: Tensor, run: int) -> Tensor:
+    """(N, C, H, W) → (N, run, C, H, W / run): a volume in channels-last order, for which no pixel has to move."""
+    return x.unflatten(3, (-1, run)).permute(0, 4, 1, 2, 3)
 
 
 def pixels_to_channels(x: Tensor, block: int) -> Tensor:

@@ -1,6 +1,8 @@
 """From a command line to `Args`. Precedence: script defaults, the run being resumed, the spec, the command line."""
 
+import atexit
 import fractions
+import gc
 import json
 import re
 import sys
@@ -37,8 +39,16 @@ def dict_flag_rule(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructo
 
 def main(args_class: type[ScriptArgs], train: Callable[[ScriptArgs], object]) -> None:
     """Run a script as a command."""
+    spare_garbage_collector()
     with exit_on_failure():
         train(parse(args_class))
+
+
+def spare_garbage_collector() -> None:
+    """PyTorch is a mass of objects that never die, and searching them for garbage would slow the start and the exit."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
 
 
 def parse(args_class: type[ScriptArgs], argv: Sequence[str] | None = None) -> ScriptArgs:

@@ -1,10 +1,12 @@
 """Three ways to step a batch of simulators, all in NumPy: in this process, in subprocesses, or natively."""
 
 import contextlib
+import itertools
 import multiprocessing
 import pickle
 import signal
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ from cleanrl.runtime.errors import require
 from cleanrl.runtime.seeding import derive_seed, seed_globals
 
 MAX_REMEMBERED_ACTIONS = 100_000  # a longer episode starts anew on resume, which keeps memory flat
+MIN_THREADED_JOINTS = 14  # degrees of freedom; a smaller model's step is mostly Python, which holds the GIL
+PLAIN_WRAPPERS = {"RawScore", "TimeLimit", "OrderEnforcing"}
 
 
 class Episode(NamedTuple):
@@ -106,6 +110,41 @@ class LocalPlayers:
 
     def close(self) -> None:
         self.call("close")
+
+
+class ThreadedPlayers(LocalPlayers):
+    """Each thread steps its share of the envs. Only for simulators that release the GIL and share no state."""
+
+    def __init__(self, envs: Sequence[gym.Env], seed: int, threads: int) -> None:
+        super().__init__(envs, seed)
+        bounds = [len(envs) * share // threads for share in range(threads + 1)]
+        self.shares = [self.players[start:end] for start, end in itertools.pairwise(bounds)]
+        self.pool = ThreadPoolExecutor(threads - 1)
+
+    def call(self, method: str, *arguments: Any) -> Sequence[Any]:
+        if method != "advance":
+            return super().call(method, *arguments)
+
+        def advance(share: list[Player]) -> list[Any]:
+            return [player.advance(*arguments) for player in share]
+
+        others = self.pool.map(advance, self.shares[1:])
+        return list(itertools.chain(advance(self.shares[0]), *others))
+
+    def close(self) -> None:
+        self.pool.shutdown()
+        super().close()
+
+
+def gains_from_threads(env: gym.Env) -> bool:
+    """Whether this is one of Gymnasium's large MuJoCo models. A user's env or wrapper might share a random stream."""
+    if not type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco") or env.render_mode:
+        return False
+    while isinstance(env, gym.Wrapper):
+        if type(env).__name__ not in PLAIN_WRAPPERS:
+            return False
+        env = env.env
+    return vars(env)["model"].nv >= MIN_THREADED_JOINTS
 
 
 def make_remote_player(make_env: Callable[[], gym.Env], seed: int, index: int) -> Player:
