@@ -1,59 +1,115 @@
-"""Run both sides in turn on one core, and print a Markdown table of their steady steps/s."""
+"""Run our scripts and the peers in turn on the same work, and print Markdown tables of their speed."""
 
+import itertools
+import json
 import os
-import statistics
-import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
+import torch
 import tyro
 
+from benchmark.speed.processes import Trial, matching, read_trials, run_timed
+from benchmark.speed.races import RACES
+from benchmark.speed.tables import TABLES
 from benchmark.speed.works import WORKS
-from cleanrl.runtime.errors import Failure, exit_on_failure, notify, require
+from cleanrl.runtime.errors import exit_on_failure, notify, require
 from cleanrl.runtime.record import hardware_summary
+
+SIDES = ("sb3", "sbx", "ours", "ours-fp32", "simulator")
 
 
 @dataclass
 class Options:
     peer_python: str
-    """the interpreter of the venv that holds Stable-Baselines3"""
-    works: tuple[str, ...] = tuple(WORKS)
+    """the interpreter of the venv that holds the peers"""
+    works: tuple[str, ...] = (*WORKS, *RACES)
     """which rows to measure"""
     repeats: int = 3
-    """processes for each side of each row"""
-    seconds: float = 10.0
+    """processes for each side of each row; a race gives each its own seed"""
+    seconds: float = 4.0
     """least time measured in each process, after its warm-up"""
+    cores: tuple[int, ...] = (1, 2)
+    """how many cores to pin each side to; counts above what the machine has are left out"""
+    sides: tuple[str, ...] = SIDES
+    """which sides to run; ours-fp32 runs only where `auto` chose bf16"""
+    gpu: bool = True
+    """also run on a GPU, if there is one"""
+    out: Path | None = None
+    """add a line of JSON to this file for each process, and skip those that it already holds"""
 
 
-def steps_per_second(python: str, side: str, work: str, seconds: float) -> float:
-    command = [python, "-m", f"benchmark.speed.{side}", work, str(seconds)]
-    result = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
-    if result.returncode:
-        raise Failure(f"{side} failed on {work}:\n{result.stderr}")
-    rate = float(result.stdout.split()[-1])
-    notify(f"{work}, {side}: {rate:,.0f} steps/s")
-    return rate
+class Comparison:
+    def __init__(self, options: Options, caches: Path) -> None:
+        self.options, self.caches = options, caches
+        self.trials: list[Trial] = read_trials(options.out) if options.out and options.out.exists() else []
+        available = len(os.sched_getaffinity(0))
+        self.machines = [("cpu", cores) for cores in options.cores if cores <= available]
+        if options.gpu and torch.cuda.is_available():
+            self.machines.append(("cuda", min(2, available)))
 
+    def applies(self, work: str, side: str, device: str, cores: int) -> bool:
+        if work in RACES:
+            return side in ("sb3", "sbx", "ours") and (device, cores) == ("cpu", 1)
+        if side == "ours-fp32":
+            ours = matching(self.trials, work=work, side="ours", device=device)
+            return any(trial["resolved"]["precision"] == "bf16" for trial in ours)
+        return (device, cores) == ("cpu", 1) if side == "simulator" else side in ("ours", *WORKS[work].peers)
 
-def median_and_range(rates: list[float]) -> str:
-    return f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+    def command(self, work: str, side: str, device: str, repeat: int) -> list[object]:
+        python = self.options.peer_python if side.startswith("sb") else sys.executable
+        seconds = self.options.seconds
+        arguments: list[object]
+        if work in RACES:
+            arguments = ["benchmark.speed.races", work, side, repeat]
+        elif side == "simulator":
+            arguments = ["benchmark.speed.simulator", work, seconds / 4]
+        elif side.startswith("ours"):
+            arguments = ["benchmark.speed.ours", work, seconds, device, "auto" if side == "ours" else "fp32"]
+        else:
+            arguments = ["benchmark.speed.sb3", work, seconds, device, side]
+        return [python, "-m", *arguments]
+
+    def measure(self, work: str, side: str, device: str, cores: int, repeat: int) -> None:
+        trial: Trial = {"work": work, "side": side, "device": device, "cores": cores, "repeat": repeat}
+        if matching(self.trials, **trial):
+            return
+        # A race is what a newcomer meets, so each starts with an empty cache.
+        cache = self.caches / "-".join([work, side, device, str(repeat) if work in RACES else ""])
+        trial |= {"cache": "warm" if cache.exists() else "cold", "cpu": hardware_summary()["cpu"]}
+        trial |= run_timed(self.command(work, side, device, repeat), cores, cache)
+        self.trials.append(trial)
+        notify(f"{work}, {side}, {device}, {cores} cores: {trial['figure']:,} after {trial['seconds']} s")
+        if self.options.out:
+            with self.options.out.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(trial) + "\n")
+
+    def measure_all(self) -> None:
+        # Sides alternate, so that a drift in the machine's speed reaches them all.
+        repeats, sides = range(1, self.options.repeats + 1), [side for side in SIDES if side in self.options.sides]
+        for work, repeat, (device, cores), side in itertools.product(self.options.works, repeats, self.machines, sides):
+            if self.applies(work, side, device, cores):
+                self.measure(work, side, device, cores, repeat)
 
 
 def compare(options: Options) -> None:
-    require(set(options.works) <= WORKS.keys(), f"--works takes any of: {' '.join(WORKS)}")
-    require(options.repeats > 0 and options.seconds > 0, "--repeats and --seconds must be above 0.")
-    require(hasattr(os, "sched_setaffinity"), "Pinning to one core needs Linux.")
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # the children inherit it
-    rows = ["| Work | Stable-Baselines3 | onefile-rl | Ratio |", "|---|---|---|---|"]
-    for work in options.works:
-        theirs, ours = [], []
-        for _ in range(options.repeats):
-            theirs.append(steps_per_second(options.peer_python, "sb3", work, options.seconds))
-            ours.append(steps_per_second(sys.executable, "ours", work, options.seconds))
-        ratio = statistics.median(ours) / statistics.median(theirs)
-        rows.append(f"| {work} | {median_and_range(theirs)} | {median_and_range(ours)} | {ratio:.1f}× |")
-    print(f"Steps/s on one core of {hardware_summary()['cpu']}: median (range) of {options.repeats} processes.\n")
-    print("\n".join(rows))
+    require(set(options.works) <= {*WORKS, *RACES}, f"--works takes any of: {' '.join([*WORKS, *RACES])}")
+    require(set(options.sides) <= set(SIDES), f"--sides takes any of: {' '.join(SIDES)}")
+    require(
+        min(options.repeats, options.seconds, *options.cores) > 0, "--repeats, --seconds and --cores must be above 0."
+    )
+    require(not options.out or options.out.parent.is_dir(), f"The folder of --out {options.out} does not exist.")
+    require(hasattr(os, "sched_setaffinity"), "Pinning to cores needs Linux.")
+    with tempfile.TemporaryDirectory() as caches:
+        comparison = Comparison(options, Path(caches))
+        require(comparison.machines, f"This machine has fewer cores than --cores {min(options.cores, default=1)}.")
+        comparison.measure_all()
+    print(f"{hardware_summary()['cpu']}: the median and range of each side's processes.")
+    for title, table in TABLES.values():
+        if text := table(comparison.trials):
+            print(f"\n{title}\n\n{text}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from benchmark.speed.works import BUDGET, WORKS, Stopwatch
 from cleanrl.runtime import Run
+from cleanrl.runtime.parsing import spare_garbage_collector
 
 
 def time_script(name: str, seconds: float, device: str = "cpu", precision: str = "auto") -> None:
@@ -28,4 +29,5 @@ def time_script(name: str, seconds: float, device: str = "cpu", precision: str =
 
 
 if __name__ == "__main__":
+    spare_garbage_collector()  # as a script does when it is run as a command
     time_script(sys.argv[1], float(sys.argv[2]), *sys.argv[3:])

@@ -39,9 +39,9 @@ WORKS = {
     "dqn-cartpole": Work("dqn", "CartPole-v1", 1, 1000, SMALL_DQN, 10_000),
     "sac-halfcheetah": Work("sac_continuous_action", "HalfCheetah-v5", 1, 320, SAC, 600),
     "crossq-halfcheetah": Work("crossq_continuous_action", "HalfCheetah-v5", 1, 306, CROSSQ, 336),
-    # SBX's PPO cannot share one CNN between actor and critic, so it would not do the same work.
+    # SBX's PPO cannot share one CNN between actor and critic, and on a CPU its DQN's CNN is several times slower.
     "ppo-pong": Work("ppo_atari", "ALE/Pong-v5", 8, 1024, PIXEL_PPO, 2048, ("sb3",)),
-    "dqn-pong": Work("dqn_atari", "ALE/Pong-v5", 1, 220, PIXEL_DQN, 400),
+    "dqn-pong": Work("dqn_atari", "ALE/Pong-v5", 1, 220, PIXEL_DQN, 400, ("sb3",)),
     "ppo-humanoid": Work("ppo_continuous_action", "Humanoid-v5", 16, 2048, WIDE_PPO, 6144, ("sb3",)),
 }
 BUDGET = 10_000_000  # a real run's, so that `auto` decides as it would for one; the stopwatch ends it early

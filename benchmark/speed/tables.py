@@ -1,0 +1,121 @@
+"""The speed benchmark's tables and its chart, from the processes that it timed."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from matplotlib.figure import Figure
+
+from benchmark.speed.processes import Trial, matching
+from benchmark.speed.races import RACES
+from benchmark.speed.works import WORKS
+from cleanrl.tools.report.figures import COLOURS
+
+NAMES = {"sb3": "Stable-Baselines3", "sbx": "SBX", "ours": "onefile-rl"}
+ONE_CORE = {"device": "cpu", "cores": 1}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 20 else f"{value:.1f}"
+
+
+def median_and_range(values: Sequence[float]) -> str:
+    if len(values) < 2:
+        return "".join(map(number, values))
+    return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"
+
+
+def values_of(trials: Sequence[Trial], key: str = "figure", **wanted: object) -> list[float]:
+    return [trial[key] for trial in matching(trials, **wanted)]
+
+
+def median_text(values: Sequence[float]) -> str:
+    return number(statistics.median(values)) if values else ""
+
+
+def ratio(ours: Sequence[float], *others: Sequence[float]) -> str:
+    """Of our median to the highest of the others'."""
+    medians = [statistics.median(values) for values in others if values]
+    return f"{statistics.median(ours) / max(medians):.1f}×" if ours and medians else ""
+
+
+def markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Without the rows and columns in which nothing was measured."""
+    rows = [row for row in rows if any(row[1:])]
+    shown = [index for index in range(len(headings)) if any(row[index] for row in rows)]
+    lines = [headings, ["---", *["--:"] * (len(headings) - 1)], *rows] if rows else []
+    return "\n".join(f"| {' | '.join(line[index] for index in shown)} |" for line in lines)
+
+
+def steady_table(trials: Sequence[Trial]) -> str:
+    rows = []
+    for work in WORKS:
+        sides = (*NAMES, "ours-fp32", "simulator")
+        sb3, sbx, ours, fp32, simulator = (values_of(trials, work=work, side=side) for side in sides)
+        ratios = ratio(ours, sb3, sbx), ratio(fp32, sb3, sbx)
+        rows.append([work, *map(median_and_range, (sb3, sbx, ours)), *ratios, median_text(simulator)])
+    return markdown(["Work", *NAMES.values(), "Ratio", "Ratio in fp32", "Simulator alone"], rows)
+
+
+def process_table(trials: Sequence[Trial]) -> str:
+    rows = []
+    for work in WORKS:
+        cells = []
+        for side in NAMES:
+            own = matching(trials, work=work, side=side, **ONE_CORE)
+            cold, warm = (median_text(values_of(own, "seconds", cache=cache)) or "-" for cache in ("cold", "warm"))
+            cells.append(f"{cold} / {warm} s, {number(max(values_of(own, 'megabytes')))} MB" if own else "")
+        rows.append([work, f"{WORKS[work].steps:,}" * any(cells), *cells])
+    return markdown(["Work", "Steps", *NAMES.values()], rows)
+
+
+def cores_table(trials: Sequence[Trial]) -> str:
+    rows = []
+    for work in WORKS:
+        sb3, sbx, ours = (values_of(trials, work=work, side=side, device="cpu", cores=2) for side in NAMES)
+        gain = ratio(ours, values_of(trials, work=work, side="ours", **ONE_CORE))
+        rows.append([work, *map(median_and_range, (sb3, sbx, ours)), ratio(ours, sb3, sbx), gain])
+    return markdown(["Work", *NAMES.values(), "Ratio", "Our gain over one core"], rows)
+
+
+def race_cell(trials: Sequence[Trial]) -> str:
+    """A run that used up its budget counts as slower than any that solved the env."""
+    trials = sorted(trials, key=lambda trial: (not trial["solved"], trial["seconds"]))
+    return ", ".join(f"{'' if trial['solved'] else '> '}{trial['seconds']:.0f}" for trial in trials)
+
+
+def race_table(trials: Sequence[Trial]) -> str:
+    rows = [
+        [f"{race.env_id}, {race.mark:g}", *(race_cell(matching(trials, work=name, side=side)) for side in NAMES)]
+        for name, race in RACES.items()
+    ]
+    return markdown(["Env and mark", *NAMES.values()], rows)
+
+
+TABLES: dict[str, tuple[str, Callable[[Sequence[Trial]], str]]] = {
+    "steady": ("Steps/s on one core", lambda trials: steady_table(matching(trials, **ONE_CORE))),
+    "process": ("From launch, with a cold / warm compile cache, and peak memory", process_table),
+    "cores": ("Steps/s on two cores", cores_table),
+    "gpu": ("Steps/s on a GPU", lambda trials: steady_table(matching(trials, device="cuda"))),
+    "races": ("Seconds from launch until the env is solved, for each seed", race_table),
+}
+
+
+def speed_chart(trials: Sequence[Trial]) -> Figure:
+    """A bar for each side's median on one core, as a multiple of Stable-Baselines3's, and a dot for each process."""
+    trials = matching(trials, **ONE_CORE)
+    works = [work for work in WORKS if matching(trials, work=work, side="sb3")]
+    figure = Figure((6.4, 0.8 + 0.45 * len(works)), layout="constrained")
+    axes, bars = figure.subplots(), {}
+    for row, work in enumerate(works):
+        unit = statistics.median(values_of(trials, work=work, side="sb3"))
+        for place, (side, colour) in enumerate(zip(NAMES, (COLOURS[7], COLOURS[4], COLOURS[0]), strict=True)):
+            if rates := [rate / unit for rate in values_of(trials, work=work, side=side)]:
+                height = row + (place - 1) * 0.27
+                bars[NAMES[side]] = axes.barh(height, statistics.median(rates), 0.25, color=colour)
+                axes.plot(rates, [height] * len(rates), "k.", markersize=2.5)
+    axes.set_yticks(range(len(works)), works)
+    axes.set_xlabel("Steps/s on one core, as a multiple of Stable-Baselines3's")
+    axes.invert_yaxis()
+    axes.grid(axis="y", visible=False)
+    axes.legend(bars.values(), bars.keys(), frameon=False, loc="lower right")
+    return figure
