@@ -2,18 +2,24 @@
 
 <!-- results table|published|curves SET[,SET] [env=ID[,ID]] [script=NAME[,NAME]] -->
 <!-- /results -->
+
+`speed TABLE` and `speed chart` come from benchmark/speed/measured.jsonl.
 """
 
 import hashlib
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
+from matplotlib.figure import Figure
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from benchmark.speed.processes import read_trials
+from benchmark.speed.tables import TABLES, speed_chart
 from cleanrl.runtime.errors import BadInput, require
 from cleanrl.runtime.folder import path_component, write_whole
 from cleanrl.tools.report.audit import flag_state
@@ -40,7 +46,8 @@ MAX_FIGURE_BYTES = 150_000
 class Rebuild:
     def __init__(self, root: Path) -> None:
         self.results, self.figure_folder = root / "benchmark" / "results", root / "docs" / "figures"
-        self.figures: dict[Path, tuple[list[Panel], list[str]]] = {}
+        self.speed_file = root / "benchmark" / "speed" / "measured.jsonl"
+        self.figures: dict[Path, tuple[str, Callable[[], Figure]]] = {}  # a digest of the data, and how to draw it
         self.shown_sets: set[str] = set()
 
     def page_text(self, page: Path) -> str:
@@ -56,6 +63,8 @@ class Rebuild:
         return FENCE_OR_BLOCK.sub(replace, page.read_text(encoding="utf-8"))
 
     def block_text(self, request: str, page: Path) -> str:
+        if request.startswith("speed "):
+            return self.speed_text(request.removeprefix("speed "), page)
         if not (parsed := REQUEST.fullmatch(request)):
             raise BadInput("Write table, published or curves, then a set, then env=ID or script=NAME if you wish.")
         kind, sets = parsed[1], parsed[2].split(",")
@@ -67,9 +76,23 @@ class Rebuild:
         if kind == "published":
             return as_markdown(comparison_table(groups)).rstrip()
         name = path_component("-".join([*sets, *(name for names in wanted.values() for name in names)]))
-        figure = self.figure_folder / f"{FIGURE_PREFIX}{name}.png"
-        self.figures[figure] = curve_panels(groups, "steps"), ordered_labels(groups)
-        return f"![Learning curves]({Path(os.path.relpath(figure, page.parent)).as_posix()})"
+        panels = curve_panels(groups, "steps")
+        layout = Layout(6.0, 3.4) if len(panels) == 1 else Layout(3.4, 2.6)
+        draw = partial(line_figure, panels, ordered_labels(groups), "Steps", "Return", layout)
+        return f"![Learning curves]({self.figure_link(name, data_digest(panels), draw, page)})"
+
+    def speed_text(self, name: str, page: Path) -> str:
+        require(name == "chart" or name in TABLES, f"After speed, write one of: chart {' '.join(TABLES)}")
+        trials = read_trials(self.speed_file)
+        if name != "chart":
+            return TABLES[name][1](trials)
+        digest = hashlib.sha256(str(trials).encode()).hexdigest()
+        return f"![Speed beside the peers]({self.figure_link('speed', digest, partial(speed_chart, trials), page)})"
+
+    def figure_link(self, name: str, digest: str, draw: Callable[[], Figure], page: Path) -> str:
+        path = self.figure_folder / f"{FIGURE_PREFIX}{name}.png"
+        self.figures[path] = digest, draw
+        return Path(os.path.relpath(path, page.parent)).as_posix()
 
 
 def load_groups(folders: Sequence[Path], wanted: dict[str, list[str]]) -> list[Group]:
@@ -153,20 +176,21 @@ def stored_digest(path: Path) -> str | None:
         return None
 
 
-def small_png(panels: Sequence[Panel], labels: Sequence[str]) -> bytes:
+def small_png(digest: str, draw: Callable[[], Figure]) -> bytes:
     """With a palette, and at a lower resolution if need be, since every version stays in git for ever."""
     notes = PngInfo()
-    notes.add_text("data-sha256", data_digest(panels))
-    layout = Layout(6.0, 3.4) if len(panels) == 1 else Layout(3.4, 2.6)
+    notes.add_text("data-sha256", digest)
     with styled():
-        figure = line_figure(panels, labels, "Steps", "Return", layout)
+        figure = draw()
         for dpi in (130, 100, 70):
             output = io.BytesIO()
             image = Image.open(io.BytesIO(figure_bytes(figure, "png", dpi))).convert("RGB")
             image.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(output, "png", pnginfo=notes)
             if output.tell() <= MAX_FIGURE_BYTES:
                 return output.getvalue()
-    raise BadInput(f"A figure of {len(panels)} envs is larger than the limit of 150 kB. Split its block with env=.")
+    raise BadInput(
+        f"A figure of {len(figure.axes)} envs is larger than the limit of 150 kB. Split its block with env=."
+    )
 
 
 def rebuild_docs(root: Path, write: bool) -> list[str]:
@@ -176,9 +200,9 @@ def rebuild_docs(root: Path, write: bool) -> list[str]:
     for folder in rebuild.results.glob("*/"):
         require(folder.name in rebuild.shown_sets, f"No page shows the set {folder.name}. Give it a block.")
     files = {page: text.encode() for page, text in pages.items() if text != page.read_text(encoding="utf-8")}
-    for path, (panels, labels) in rebuild.figures.items():
-        if stored_digest(path) != data_digest(panels):
-            files[path] = small_png(panels, labels) if write else b""
+    for path, (digest, draw) in rebuild.figures.items():
+        if stored_digest(path) != digest:
+            files[path] = small_png(digest, draw) if write else b""
     unused = [path for path in rebuild.figure_folder.glob(f"{FIGURE_PREFIX}*.png") if path not in rebuild.figures]
     if write:
         for path, content in files.items():

@@ -1,37 +1,84 @@
 """That the speed benchmark runs and counts rightly. Its figures are not tested."""
 
+import json
 import sys
+from pathlib import Path
 
 import pytest
 
-from benchmark.speed import ours, works
+from benchmark.speed import ours, races, simulator, tables, works
+from benchmark.speed.compare import Options, compare
+from benchmark.speed.processes import read_trials
+from cleanrl.runtime import BadInput
 from cleanrl.tools.scripts import import_script
 from tests.support import ROOT, run_process
 
 
 def test_the_stopwatch_leaves_out_the_warm_up(monkeypatch, capsys):
-    stopwatch = works.Stopwatch(works.Work("ppo", "CartPole-v1", 1, warm_up_steps=100, settings={}), seconds=10)
+    stopwatch = works.Stopwatch(works.Work("ppo", "CartPole-v1", 1, warm_up_steps=100, settings={}, steps=200), 10)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         for step, now in [(50, 0.0), (100, 60.0), (200, 65.0), (400, 72.0)]:
             patch.setattr(works.time, "perf_counter", lambda now=now: now)
             stopwatch.tick(step)
-    assert float(capsys.readouterr().out) == 300 / 12
+    facts, rate = capsys.readouterr().out.splitlines()
+    assert (json.loads(facts)["done_at"], float(rate)) == (65, 300 / 12)
 
 
 @pytest.mark.parametrize("name", works.WORKS)
 def test_each_work_is_valid_for_its_script(name):
     work = works.WORKS[name]
     args = import_script(work.script).Args(env_id=work.env_id, num_envs=work.num_envs, **work.settings)
-    assert work.warm_up_steps >= getattr(args, "learning_starts", args.batch_size)
+    assert work.steps > work.warm_up_steps >= getattr(args, "learning_starts", args.batch_size)
 
 
-def test_our_side_prints_a_rate(monkeypatch, capsys):
+@pytest.mark.parametrize("time_side", [ours.time_script, simulator.time_simulator])
+def test_our_side_and_the_simulator_print_a_rate(time_side, monkeypatch, capsys):
     work = works.WORKS["ppo-cartpole"]
-    short = work._replace(warm_up_steps=512, settings=work.settings | {"compile": "off"})
+    short = work._replace(warm_up_steps=512, steps=1024, settings=work.settings | {"compile": "off"})
     monkeypatch.setitem(works.WORKS, "short", short)
     with pytest.raises(SystemExit):
-        ours.time_script("short", seconds=1e-9)
-    assert float(capsys.readouterr().out) > 0
+        time_side("short", seconds=1e-9)
+    assert float(capsys.readouterr().out.split()[-1]) > 0
+
+
+def test_a_race_ends_once_twenty_episodes_average_the_mark(capsys):
+    referee = races.Referee(mark=10)
+    with pytest.raises(SystemExit):
+        for step, score in enumerate([1000] + [-1000] + [10] * 30):
+            referee.episode(step, score)
+    facts, step = capsys.readouterr().out.splitlines()
+    assert (json.loads(facts)["solved"], step) == (True, "21")
+
+
+# Stands for a peer's interpreter, and reports its cores as its rate, times 10 if its cache is warm.
+PEER = """import json, os, pathlib, time
+cache = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"])
+print(json.dumps({"done_at": time.perf_counter(), "megabytes": 50}))
+print(len(os.sched_getaffinity(0)) * (10 if cache.exists() else 1))
+cache.mkdir(exist_ok=True)
+"""
+
+
+def test_each_side_is_pinned_starts_cold_and_is_measured_once(capsys):
+    peer, out = Path("peer").resolve(), Path("speed.jsonl")
+    peer.write_text(f"#!{sys.executable}\n{PEER}")
+    peer.chmod(0o755)
+    for repeats in (2, 2, 1):
+        compare(Options(str(peer), ("dqn-cartpole", "ppo-pong"), repeats, 1, (1, 999), ("sb3", "sbx"), False, out))
+    cold, warm = ("cold", 1), ("warm", 10)
+    expected = [("sb3", *cold), ("sbx", *cold), ("sb3", *warm), ("sbx", *warm), ("sb3", *cold), ("sb3", *warm)]
+    assert [(trial["side"], trial["cache"], trial["figure"]) for trial in read_trials(out)] == expected
+    assert "| ppo-pong | 5.5 (1.0 to 10.0) |  |" in capsys.readouterr().out
+    with pytest.raises(BadInput, match="cannot be read"):
+        compare(Options(str(peer), out=peer))
+
+
+def test_ratios_are_of_medians_over_the_faster_peer_and_an_unsolved_race_comes_last():
+    rates = {"sb3": [100, 110, 900], "sbx": [200, 150, 250], "ours": [500, 600, 700], "ours-fp32": [300]}
+    trials = [{"work": "sac-halfcheetah", "side": side, "figure": rate} for side in rates for rate in rates[side]]
+    assert tables.steady_table(trials).endswith("| 200 (150 to 250) | 600 (500 to 700) | 3.0× | 1.5× |")
+    runs = [{"solved": solved, "seconds": seconds} for solved, seconds in [(False, 5), (True, 9), (True, 7)]]
+    assert tables.race_cell(runs) == "7, 9, > 5"
 
 
 def test_the_shell_script_works_from_any_folder(monkeypatch):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from cleanrl.runtime import Adam, BadInput, CommonArgs, gradient_step, set_learning_rate
-from cleanrl.runtime.compiling import Compiled
+from cleanrl.runtime.compiling import Compiled, guards_worth_checking
 from cleanrl.runtime.errors import Failure
 from cleanrl.runtime.speed import speed_settings
 from cleanrl.sac_continuous_action import relu_network
@@ -73,6 +73,23 @@ def test_a_changed_python_value_or_shape_takes_effect_on_a_cpu():
     offset = 1
     assert scaled(x, False).tolist() == [4, 4]
     assert scaled(torch.ones(3), negate=False).tolist() == [4, 4, 4]
+
+
+SHIFT = 0
+
+
+def test_the_guards_that_are_kept_notice_changes_to_a_users_network_and_globals(monkeypatch):
+    network = nn.Sequential(nn.Identity(), nn.ReLU())
+    options = {"guard_filter_fn": guards_worth_checking}
+    function = torch.compile(lambda x: network(x) + SHIFT, backend=lambda graph, _, **__: graph, options=options)
+    x = torch.tensor([-2.0])
+    assert function(x).item() == 0
+    network[1] = nn.LeakyReLU(0.5)
+    assert function(x).item() == -1
+    network[1].negative_slope = 0.25
+    assert function(x).item() == -0.5
+    monkeypatch.setitem(globals(), "SHIFT", 3)
+    assert function(x).item() == 2.5
 
 
 @pytest.mark.slow

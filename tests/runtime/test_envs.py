@@ -9,6 +9,7 @@ import torch
 
 from cleanrl import ppo
 from cleanrl.runtime import CommonArgs, Envs, make_gym, stack_steps
+from cleanrl.runtime.stepping import ThreadedPlayers, gains_from_threads
 from tests.envs import Counter
 from tests.support import (
     assert_same_run,
@@ -113,6 +114,23 @@ def test_episodes_in_progress_are_rebuilt_exactly(env_id):
         [original.action_space.sample() for _ in range(9)]
     )
     torch.testing.assert_close(play(copy, 100, action)[0], play(original, 100, action)[0], rtol=0, atol=0)
+
+
+def test_threads_step_a_large_model_exactly_as_one_thread_does():
+    steps = []
+    for threads in (1, 3):
+        with closing(Envs(make_gym, CommonArgs(env_id="Humanoid-v5", num_envs=4, threads=threads), 1)) as envs:
+            assert isinstance(envs.batch.players, ThreadedPlayers) == (threads > 1)
+            step, episodes = play(envs, 45)
+        steps.append((step, [(episode.env_index, episode.score) for episode in episodes]))
+    assert len(steps[0][1]) >= 4
+    torch.testing.assert_close(*steps, rtol=0, atol=0)
+
+
+def test_small_models_and_a_users_wrappers_stay_in_one_thread():
+    cartpole, hopper, ant = (make_gym(CommonArgs(env_id=name)) for name in ("CartPole-v1", "Hopper-v5", "Ant-v5"))
+    envs = cartpole, hopper, gym.wrappers.TransformReward(ant, abs), ant
+    assert [gains_from_threads(env) for env in envs] == [False, False, False, True]
 
 
 def test_an_episode_too_long_to_remember_starts_anew(monkeypatch):

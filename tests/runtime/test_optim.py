@@ -6,6 +6,8 @@ from torch import nn
 
 from cleanrl.runtime import Adam, RMSprop, gradient_step, set_learning_rate
 
+ADAM_SETTINGS = [{}, {"betas": (0.5, 0.99), "eps": 1e-2}, {"betas": (0.0, 0.9)}]
+
 
 def network():
     torch.manual_seed(0)
@@ -14,16 +16,21 @@ def network():
 
 @pytest.mark.parametrize("max_grad_norm", [None, 0.05, 100])
 @pytest.mark.parametrize(
-    ("kind", "settings"),
-    [(Adam, {}), (Adam, {"betas": (0.5, 0.99), "eps": 1e-2}), (RMSprop, {}), (RMSprop, {"alpha": 0.9, "eps": 1e-2})],
+    ("kind", "settings", "can_fuse"),
+    [
+        *((Adam, settings, can_fuse) for settings in ADAM_SETTINGS for can_fuse in (False, True)),
+        (RMSprop, {}, False),
+        (RMSprop, {"alpha": 0.9, "eps": 1e-2}, False),
+    ],
 )
-def test_optimizers_and_clipping_match_torch_optim(kind, settings, max_grad_norm):
+def test_optimizers_and_clipping_match_torch_optim(kind, settings, can_fuse, max_grad_norm):
     ours = network()
     theirs = copy.deepcopy(ours)
     optimizer, reference = (
         kind(ours.parameters(), 0.01, **settings),
         getattr(torch.optim, kind.__name__)(theirs.parameters(), 0.01, **settings),
     )
+    optimizer.can_fuse = can_fuse  # if not, Adam runs the loop that is compiled
     for step in range(50):
         x = torch.randn(16, 3)
         for each in (optimizer, reference):

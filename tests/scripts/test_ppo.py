@@ -1,4 +1,5 @@
 import math
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from torch import distributions
 from cleanrl import ppo
 from cleanrl import ppo_continuous_action as continuous
 from cleanrl.runtime import Step
-from tests.support import checkpoint_of, last_100_mean, scalars_of, train_tiny, train_with, weights_of
+from cleanrl.tools.loading import load_agent
+from tests.support import checkpoint_of, episodes_of, last_100_mean, scalars_of, train_tiny, train_with, weights_of
 
 
 def column(values, dtype=torch.float32):
@@ -83,8 +85,29 @@ def test_one_sample_in_a_minibatch_leaves_the_weights_finite(script):
 
 @pytest.mark.parametrize("script", ["ppo", "ppo_continuous_action", "ppo_atari"])
 def test_ratios_are_1_before_the_first_step_of_each_update(script):
-    folder = train_tiny(script, update_epochs=1, num_minibatches=1, precision="fp32")
+    folder = train_tiny(script, update_epochs=1, num_minibatches=1, precision="fp32", norm_obs=True)
     assert [kl for _, kl in scalars_of(folder)["losses/old_approx_kl"]] == pytest.approx([0] * 4, abs=1e-6)
+
+
+@pytest.mark.parametrize("script", ["ppo", "a2c"])
+def test_standardised_observations_are_saved_with_the_model_and_used_to_act(script):
+    agent = load_agent(train_tiny(script, norm_obs=True))
+    moments = agent.obs_moments
+    assert moments.count == 256
+    obs = (moments.mean + 2 * moments.var.sqrt())[None]
+    torch.testing.assert_close(agent.value(obs), agent.critic(torch.full((1, 4), 2.0))[0], atol=1e-3, rtol=0)
+    agent.actor = torch.nn.Linear(4, 2)
+    with patch.object(agent.actor, "forward", wraps=agent.actor.forward) as actor:
+        agent.act(obs)
+    assert actor.call_args.args[0].tolist() == [pytest.approx([2] * 4, abs=1e-3)]
+
+
+@pytest.mark.parametrize("script", ["ppo", "a2c"])
+def test_scaled_rewards_reach_the_critic_and_not_the_scores(script):
+    one_update = {"total_timesteps": 64, "gamma": 0, "learning_rate": 1e-9}
+    raw, scaled = (train_tiny(script, reward_scale=scale, **one_update) for scale in (1, 1000))
+    assert episodes_of(raw) == episodes_of(scaled)
+    assert scalars_of(scaled)["losses/value_loss"][0][1] == pytest.approx(0.5 * 1000**2, rel=0.01)
 
 
 def test_target_kl_skips_the_remaining_epochs_and_the_rate_anneals():
