@@ -23,7 +23,7 @@ from cleanrl.runtime.stepping import (
     NativeBatch,
     RemotePlayers,
     ThreadedPlayers,
-    gains_from_threads,
+    useful_threads,
 )
 
 MakeEnv = Callable[[Any], gym.Env | gym.vector.VectorEnv]
@@ -89,7 +89,7 @@ class Envs:
                 self.batch = GymBatch(RemotePlayers(make_one, self.num_envs, seed))
             else:
                 envs = [first, *(make_one() for _ in range(self.num_envs - 1))]
-                threads = min(self.num_envs, args.threads or available_cores()) if gains_from_threads(first) else 1
+                threads = min(self.num_envs, args.threads or available_cores(), useful_threads(first))
                 self.batch = GymBatch(ThreadedPlayers(envs, seed, threads) if threads > 1 else LocalPlayers(envs, seed))
         # A stream of its own, for scripts that explore with action_space.sample().
         self.action_space = copy.deepcopy(self.action_space)

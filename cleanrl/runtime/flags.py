@@ -99,7 +99,7 @@ class CommonArgs:
     cuda: bool = True
     """whether --device auto may choose CUDA"""
     threads: Count | None = None
-    """CPU threads; by default one for small networks and up to 8 for large ones"""
+    """CPU threads; by default one, or several for a large network or a slow simulator"""
     compile: Literal["auto", "on", "off"] = "auto"
     """auto compiles when the run is long enough to repay it"""
     precision: Literal["auto", "fp32", "bf16"] = "auto"

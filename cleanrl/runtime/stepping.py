@@ -17,7 +17,8 @@ from cleanrl.runtime.errors import require
 from cleanrl.runtime.seeding import derive_seed, seed_globals
 
 MAX_REMEMBERED_ACTIONS = 100_000  # a longer episode starts anew on resume, which keeps memory flat
-MIN_THREADED_JOINTS = 14  # degrees of freedom; a smaller model's step is mostly Python, which holds the GIL
+MIN_THREADED_JOINTS = 14  # degrees of freedom; more of a smaller model's step is Python, which holds the GIL
+MAX_MUJOCO_THREADS = 4  # more would queue for the GIL
 PLAIN_WRAPPERS = {"RawScore", "TimeLimit", "OrderEnforcing"}
 
 
@@ -136,15 +137,15 @@ class ThreadedPlayers(LocalPlayers):
         super().close()
 
 
-def gains_from_threads(env: gym.Env) -> bool:
-    """Whether this is one of Gymnasium's large MuJoCo models. A user's env or wrapper might share a random stream."""
+def useful_threads(env: gym.Env) -> int:
+    """Above 1 only for Gymnasium's large MuJoCo models. A user's env or wrapper might share a random stream."""
     if not type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco") or env.render_mode:
-        return False
+        return 1
     while isinstance(env, gym.Wrapper):
         if type(env).__name__ not in PLAIN_WRAPPERS:
-            return False
+            return 1
         env = env.env
-    return vars(env)["model"].nv >= MIN_THREADED_JOINTS
+    return MAX_MUJOCO_THREADS if vars(env)["model"].nv >= MIN_THREADED_JOINTS else 1
 
 
 def make_remote_player(make_env: Callable[[], gym.Env], seed: int, index: int) -> Player:

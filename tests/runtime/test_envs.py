@@ -9,7 +9,7 @@ import torch
 
 from cleanrl import ppo
 from cleanrl.runtime import CommonArgs, Envs, make_gym, stack_steps
-from cleanrl.runtime.stepping import ThreadedPlayers, gains_from_threads
+from cleanrl.runtime.stepping import ThreadedPlayers, useful_threads
 from tests.envs import Counter
 from tests.support import (
     assert_same_run,
@@ -130,7 +130,7 @@ def test_threads_step_a_large_model_exactly_as_one_thread_does():
 def test_small_models_and_a_users_wrappers_stay_in_one_thread():
     cartpole, hopper, ant = (make_gym(CommonArgs(env_id=name)) for name in ("CartPole-v1", "Hopper-v5", "Ant-v5"))
     envs = cartpole, hopper, gym.wrappers.TransformReward(ant, abs), ant
-    assert [gains_from_threads(env) for env in envs] == [False, False, False, True]
+    assert [useful_threads(env) for env in envs] == [1, 1, 1, 4]
 
 
 def test_an_episode_too_long_to_remember_starts_anew(monkeypatch):
