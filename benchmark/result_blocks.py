@@ -47,7 +47,7 @@ class Rebuild:
     def __init__(self, root: Path) -> None:
         self.results, self.figure_folder = root / "benchmark" / "results", root / "docs" / "figures"
         self.speed_file = root / "benchmark" / "speed" / "measured.jsonl"
-        self.figures: dict[Path, tuple[str, Callable[[], Figure]]] = {}  # a digest of the data, and how to draw it
+        self.figures: dict[Path, tuple[str, Callable[[], bytes]]] = {}  # a digest of the data, and how to draw it
         self.shown_sets: set[str] = set()
 
     def page_text(self, page: Path) -> str:
@@ -77,8 +77,7 @@ class Rebuild:
             return as_markdown(comparison_table(groups)).rstrip()
         name = path_component("-".join([*sets, *(name for names in wanted.values() for name in names)]))
         panels = curve_panels(groups, "steps")
-        layout = Layout(6.0, 3.4) if len(panels) == 1 else Layout(3.4, 2.6)
-        draw = partial(line_figure, panels, ordered_labels(groups), "Steps", "Return", layout)
+        draw = partial(small_png, panels, ordered_labels(groups))
         return f"![Learning curves]({self.figure_link(name, data_digest(panels), draw, page)})"
 
     def speed_text(self, name: str, page: Path) -> str:
@@ -87,9 +86,10 @@ class Rebuild:
         if name != "chart":
             return TABLES[name][1](trials)
         digest = hashlib.sha256(str(trials).encode()).hexdigest()
-        return f"![Speed beside the peers]({self.figure_link('speed', digest, partial(speed_chart, trials), page)})"
+        draw = partial(png_with_digest, digest, partial(speed_chart, trials))
+        return f"![Speed beside the peers]({self.figure_link('speed', digest, draw, page)})"
 
-    def figure_link(self, name: str, digest: str, draw: Callable[[], Figure], page: Path) -> str:
+    def figure_link(self, name: str, digest: str, draw: Callable[[], bytes], page: Path) -> str:
         path = self.figure_folder / f"{FIGURE_PREFIX}{name}.png"
         self.figures[path] = digest, draw
         return Path(os.path.relpath(path, page.parent)).as_posix()
@@ -176,7 +176,12 @@ def stored_digest(path: Path) -> str | None:
         return None
 
 
-def small_png(digest: str, draw: Callable[[], Figure]) -> bytes:
+def small_png(panels: Sequence[Panel], labels: Sequence[str]) -> bytes:
+    layout = Layout(6.0, 3.4) if len(panels) == 1 else Layout(3.4, 2.6)
+    return png_with_digest(data_digest(panels), partial(line_figure, panels, labels, "Steps", "Return", layout))
+
+
+def png_with_digest(digest: str, draw: Callable[[], Figure]) -> bytes:
     """With a palette, and at a lower resolution if need be, since every version stays in git for ever."""
     notes = PngInfo()
     notes.add_text("data-sha256", digest)
@@ -202,7 +207,7 @@ def rebuild_docs(root: Path, write: bool) -> list[str]:
     files = {page: text.encode() for page, text in pages.items() if text != page.read_text(encoding="utf-8")}
     for path, (digest, draw) in rebuild.figures.items():
         if stored_digest(path) != digest:
-            files[path] = small_png(digest, draw) if write else b""
+            files[path] = draw() if write else b""
     unused = [path for path in rebuild.figure_folder.glob(f"{FIGURE_PREFIX}*.png") if path not in rebuild.figures]
     if write:
         for path, content in files.items():

@@ -74,7 +74,7 @@ class Args(CommonArgs):
     """a longer gradient is scaled down to this length; with raw rewards that mutes the rare rollouts that fail"""
     norm_obs: Fixed[bool] = False
     """standardise observations by their running mean and deviation"""
-    reward_scale: Positive = 1.0
+    reward_scale: Fixed[Positive] = 1.0
     """multiplies the rewards that are learned from; the critic fits values of about unit size best"""
 
     def __post_init__(self) -> None:

@@ -243,12 +243,12 @@ def train(args: Args) -> Path:
         run.start(agent, target_network=target_network, optimizer=optimizer, replay=replay)
         while run.has_budget(args.num_envs):
             level = exploration_level(run.step, args)
+            learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
 
             replay.add(envs.step(act(envs.obs, torch.scalar_tensor(level, device=run.device))))
 
             if replay.added > args.learning_starts:
                 for _ in run.due(every=args.train_frequency):
-                    learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
                     set_learning_rate(optimizer, learning_rate)
                     metrics = update(replay.sample_sequences(args.batch_size, args.n_step))
                     run.log(metrics | {"charts/exploration": level, "charts/learning_rate": learning_rate})

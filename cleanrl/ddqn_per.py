@@ -257,6 +257,7 @@ def train(args: Args) -> Path:
         while run.has_budget(args.num_envs):
             level = exploration_level(run.step, args)
             beta = args.start_beta + (args.end_beta - args.start_beta) * run.step / args.total_timesteps
+            learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
 
             replay.add(envs.step(act(envs.obs, torch.scalar_tensor(level, device=run.device))))
             # New rows have no error yet. The highest priority so far makes it likely that they soon get one.
@@ -264,7 +265,6 @@ def train(args: Args) -> Path:
 
             if replay.added > args.learning_starts:
                 for _ in run.due(every=args.train_frequency):
-                    learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
                     set_learning_rate(optimizer, learning_rate)
                     rows = prioritized_rows(priorities, args.batch_size)
                     steps, priority = replay.sequences(rows, args.n_step), priorities[rows].float()

@@ -14,6 +14,7 @@ import tyro
 from benchmark.speed.processes import Trial, matching, read_trials, run_timed
 from benchmark.speed.races import RACES
 from benchmark.speed.tables import TABLES
+from benchmark.speed.tables import median_and_range as median_and_range
 from benchmark.speed.works import WORKS
 from cleanrl.runtime.errors import exit_on_failure, notify, require
 from cleanrl.runtime.record import hardware_summary
@@ -41,12 +42,18 @@ class Options:
     """add a line of JSON to this file for each process, and skip those that it already holds"""
 
 
+def steps_per_second(python: str, side: str, work: str, seconds: float) -> float:
+    """One measurement on one core, by the module `side` of this package."""
+    with tempfile.TemporaryDirectory() as cache:
+        return run_timed([python, "-m", f"benchmark.speed.{side}", work, seconds], 1, Path(cache))["figure"]
+
+
 class Comparison:
     def __init__(self, options: Options, caches: Path) -> None:
         self.options, self.caches = options, caches
         self.trials: list[Trial] = read_trials(options.out) if options.out and options.out.exists() else []
         available = len(os.sched_getaffinity(0))
-        self.machines = [("cpu", cores) for cores in options.cores if cores <= available]
+        self.machines = [("cpu", cores) for cores in sorted(options.cores) if cores <= available]
         if options.gpu and torch.cuda.is_available():
             self.machines.append(("cuda", min(2, available)))
 

@@ -22,7 +22,7 @@ class Race(NamedTuple):
     env_id: str
     mark: float
     peer_envs: int
-    peer_budget: int
+    peer_budget: int  # the Zoo's, or ours if that is larger and no schedule depends on it
     peer_settings: dict[str, Any]  # from hyperparams/ppo.yml of RL Baselines3 Zoo
 
 
@@ -32,7 +32,7 @@ PENDULUM = {"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": Tru
 LUNAR_LANDER = {"n_steps": 1024, "n_epochs": 4, "gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01}
 RACES = {
     "solve-cartpole": Race("ppo", "CartPole-v1", 475, 8, 100_000, CARTPOLE | CARTPOLE_SCHEDULES),
-    "solve-pendulum": Race("ppo_continuous_action", "Pendulum-v1", -200, 4, 100_000, PENDULUM),
+    "solve-pendulum": Race("ppo_continuous_action", "Pendulum-v1", -200, 4, 300_000, PENDULUM),
     "solve-lunarlander": Race("ppo", "LunarLander-v3", 200, 16, 1_000_000, LUNAR_LANDER),
 }
 
@@ -82,10 +82,9 @@ def train_peer(race: Race, seed: int, referee: Referee, library: str) -> None:
                 referee.episode(model.num_timesteps, info["episode"]["r"])
         return True
 
-    # SBX has no state-dependent exploration.
-    settings = race.peer_settings | ({"use_sde": False} if library == "sbx" else {})
     ppo = importlib.import_module("sbx" if library == "sbx" else "stable_baselines3").PPO
-    model = ppo("MlpPolicy", make_vec_env(race.env_id, race.peer_envs, seed), seed=seed, device="cpu", **settings)
+    envs = make_vec_env(race.env_id, race.peer_envs, seed)
+    model = ppo("MlpPolicy", envs, seed=seed, device="cpu", **race.peer_settings)
     model.learn(race.peer_budget, callback=watch)
 
 

@@ -79,12 +79,17 @@ def arguments_for(work: Work, library: str) -> tuple[str, dict[str, Any]]:
     return "CrossQ", common | {"policy_delay": ours["policy_frequency"], "policy_kwargs": {"net_arch": widths}}
 
 
-def time_peer(name: str, seconds: float, device: str = "cpu", library: str = "sb3") -> None:
-    work, cores = WORKS[name], len(os.sched_getaffinity(0))
-    torch.set_num_threads(cores)
+def make_model(work: Work, device: str = "cpu", library: str = "sb3") -> Any:
     class_name, arguments = arguments_for(work, library)
-    model = algorithm(library, class_name)(env=make_envs(work, cores), device=device, **arguments)
-    stopwatch = Stopwatch(work, seconds)
+    return algorithm(library, class_name)(env=make_envs(work, len(os.sched_getaffinity(0))), device=device, **arguments)
+
+
+make_ppo = make_sac = make_model
+
+
+def time_peer(name: str, seconds: float, device: str = "cpu", library: str = "sb3") -> None:
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    model, stopwatch = make_model(WORKS[name], device, library), Stopwatch(WORKS[name], seconds)
     stopwatch.facts["version"] = version("sbx-rl" if library == "sbx" else "stable-baselines3")
     model.learn(BUDGET, callback=Timed(stopwatch))
 

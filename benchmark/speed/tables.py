@@ -63,7 +63,9 @@ def process_table(trials: Sequence[Trial]) -> str:
         for side in NAMES:
             own = matching(trials, work=work, side=side, **ONE_CORE)
             cold, warm = (median_text(values_of(own, "seconds", cache=cache)) or "-" for cache in ("cold", "warm"))
-            cells.append(f"{cold} / {warm} s, {number(max(values_of(own, 'megabytes')))} MB" if own else "")
+            # Only warm processes count, since our compiler runs in others and JAX's does not.
+            megabytes = median_text(values_of(own, "megabytes", cache="warm")) or "-"
+            cells.append(f"{cold} / {warm} s, {megabytes} MB" if own else "")
         rows.append([work, f"{WORKS[work].steps:,}" * any(cells), *cells])
     return markdown(["Work", "Steps", *NAMES.values()], rows)
 
@@ -72,8 +74,9 @@ def cores_table(trials: Sequence[Trial]) -> str:
     rows = []
     for work in WORKS:
         sb3, sbx, ours = (values_of(trials, work=work, side=side, device="cpu", cores=2) for side in NAMES)
-        gain = ratio(ours, values_of(trials, work=work, side="ours", **ONE_CORE))
-        rows.append([work, *map(median_and_range, (sb3, sbx, ours)), ratio(ours, sb3, sbx), gain])
+        *peers_on_one, ours_on_one = (values_of(trials, work=work, side=side, **ONE_CORE) for side in NAMES)
+        ratios = ratio(ours, sb3, sbx, *peers_on_one), ratio(ours, ours_on_one)  # a peer may leave a core idle
+        rows.append([work, *map(median_and_range, (sb3, sbx, ours)), *ratios])
     return markdown(["Work", *NAMES.values(), "Ratio", "Our gain over one core"], rows)
 
 

@@ -42,7 +42,7 @@ WORKS = {
     # SBX's PPO cannot share one CNN between actor and critic, and on a CPU its DQN's CNN is several times slower.
     "ppo-pong": Work("ppo_atari", "ALE/Pong-v5", 8, 1024, PIXEL_PPO, 2048, ("sb3",)),
     "dqn-pong": Work("dqn_atari", "ALE/Pong-v5", 1, 220, PIXEL_DQN, 400, ("sb3",)),
-    "ppo-humanoid": Work("ppo_continuous_action", "Humanoid-v5", 16, 2048, WIDE_PPO, 6144, ("sb3",)),
+    "ppo-humanoid": Work("ppo_continuous_action", "Humanoid-v5", 16, 2048, WIDE_PPO, 6144),
 }
 BUDGET = 10_000_000  # a real run's, so that `auto` decides as it would for one; the stopwatch ends it early
 

@@ -1,6 +1,5 @@
 """From a command line to `Args`. Precedence: script defaults, the run being resumed, the spec, the command line."""
 
-import atexit
 import fractions
 import gc
 import json
@@ -45,10 +44,8 @@ def main(args_class: type[ScriptArgs], train: Callable[[ScriptArgs], object]) ->
 
 
 def spare_garbage_collector() -> None:
-    """PyTorch is a mass of objects that never die, and searching them for garbage would slow the start and the exit."""
-    gc.freeze()
+    """PyTorch and its compiler are a mass of objects that never die, and Python would search them again and again."""
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
 
 
 def parse(args_class: type[ScriptArgs], argv: Sequence[str] | None = None) -> ScriptArgs:

@@ -116,7 +116,9 @@ def changed_settings(config: dict[str, Any], args: CommonArgs, source: Source) -
             not kinds[name].fixed,
             f"{flag_name(name)} cannot change from {stored[name]} to {changed[name]} within a run. Start a new run.",
         )
-    if config["status"] == "finished" and (unused := changed.keys() - OPERATIONAL_FLAGS):
+    # A flag that the script has gained since, left at its default, asks for nothing.
+    gained = {name for name in changed.keys() - stored.keys() if changed[name] == getattr(type(args), name, None)}
+    if config["status"] == "finished" and (unused := changed.keys() - OPERATIONAL_FLAGS - gained):
         require(
             args.total_timesteps > stored["total_timesteps"],
             f"This run has finished, so a new {flag_name(min(unused))} would change nothing. "

@@ -275,6 +275,15 @@ def test_numpy_values_are_stored_as_plain_ones_and_other_objects_are_refused():
         save_tensors(Path("state.pt"), {"x": Harmless()})
 
 
+def test_a_finished_run_opens_with_a_script_that_has_gained_a_flag():
+    folder = train_tiny("ppo", total_timesteps=64)
+    later = edited_copy("ppo", "ppo.py", ("    norm_adv: bool", "    gained: int = 3\n    norm_adv: bool"))
+    with pytest.raises(BadInput, match="--gained would change nothing"):
+        train_with(later, "--resume", folder, "--allow-script-change", "--gained", 4)
+    train_with(later, "--resume", folder, "--allow-script-change")
+    assert config_of(folder)["status"] == "finished"
+
+
 STORED_RUNS = sorted((ROOT / "tests/fixtures").glob("format-*/*/"))
 
 
