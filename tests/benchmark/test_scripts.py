@@ -84,6 +84,14 @@ def test_the_protocol_benchmark_runs_each_preset_under_a_name_of_its_own():
     }
 
 
+def test_the_precision_benchmark_pairs_each_run_with_one_that_differs_only_in_precision():
+    jobs = plan_jobs(read_options(sweep_arguments("precision")).experiments, [1])
+    assert [job.settings["precision"] for job in jobs] == ["fp32", "bf16"] * 3
+    for fp32, bf16 in zip(jobs[::2], jobs[1::2], strict=True):
+        assert {key for key, value in fp32.settings.items() if value != bf16.settings[key]} == {"precision", "exp_name"}
+        assert fp32.settings["total_timesteps"] <= 50_000
+
+
 def test_a_narrowed_and_shortened_benchmark_runs_from_any_folder():
     Path("a link").symlink_to(ROOT)
     options = "--algorithms ppo --env-ids CartPole-v1 --seeds 3 --total-timesteps 128 --num-envs 2 --num-steps 64"
