@@ -1,6 +1,6 @@
 """The parts of the docs that are made from benchmark/results: what stands between two marks, and its figures.
 
-<!-- results table|published|curves SET[,SET] [env=ID[,ID]] [script=NAME[,NAME]] -->
+<!-- results table|published|curves|slm-lab|tally|precision SET[,SET] [env=ID[,ID]] [script=NAME[,NAME]] -->
 <!-- /results -->
 
 `speed TABLE` and `speed chart` come from benchmark/speed/measured.jsonl.
@@ -20,6 +20,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from benchmark.speed.processes import read_trials
 from benchmark.speed.tables import TABLES, speed_chart
+from benchmark.verdicts import precision_table, slm_lab_table, tally_table
 from cleanrl.runtime.errors import BadInput, require
 from cleanrl.runtime.folder import path_component, write_whole
 from cleanrl.tools.report.audit import flag_state
@@ -38,7 +39,7 @@ FENCE_OR_BLOCK = re.compile(
     r"^```.*?^```|^<!-- results (?P<request>[^\n]*?) -->\n(?P<body>(?:(?!^<!-- results ).)*?^<!-- /results -->)?",
     re.M | re.S,
 )
-REQUEST = re.compile(r"(table|published|curves) (\S+)((?: (?:env|script)=\S+)*)")
+REQUEST = re.compile(r"(table|published|curves|slm-lab|tally|precision) (\S+)((?: (?:env|script)=\S+)*)")
 FIGURE_PREFIX = "results-"
 MAX_FIGURE_BYTES = 150_000
 
@@ -66,15 +67,18 @@ class Rebuild:
         if request.startswith("speed "):
             return self.speed_text(request.removeprefix("speed "), page)
         if not (parsed := REQUEST.fullmatch(request)):
-            raise BadInput("Write table, published or curves, then a set, then env=ID or script=NAME if you wish.")
+            raise BadInput(
+                "Write table, published or curves, or slm-lab, tally or precision. "
+                "Then a set, then env=ID or script=NAME if you wish."
+            )
         kind, sets = parsed[1], parsed[2].split(",")
         wanted = {key: names.split(",") for key, _, names in (word.partition("=") for word in parsed[3].split())}
         self.shown_sets.update(sets)
         groups = load_groups([self.results / name for name in sets], wanted)
-        if kind == "table":
-            return f"{as_markdown(results_table(groups))}\n{provenance(groups)}"
-        if kind == "published":
-            return as_markdown(comparison_table(groups)).rstrip()
+        if table := {"table": results_table, "slm-lab": slm_lab_table, "precision": precision_table}.get(kind):
+            return f"{as_markdown(table(groups))}\n{provenance(groups)}"
+        if table := {"published": comparison_table, "tally": tally_table}.get(kind):
+            return as_markdown(table(groups)).rstrip()
         name = path_component("-".join([*sets, *(name for names in wanted.values() for name in names)]))
         panels = curve_panels(groups, "steps")
         draw = partial(small_png, panels, ordered_labels(groups))

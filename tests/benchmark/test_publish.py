@@ -94,6 +94,33 @@ def test_the_check_fails_when_a_page_a_figure_or_a_result_changes(capsys):
     assert not list(Path("docs/figures").iterdir())
 
 
+def test_slm_labs_rows_are_judged_by_its_measure_and_within_its_budget(capsys):
+    write_seeds([500, 499], name="ppo", script="ppo")
+    write_run([0] * 100 + [450] * 100, name="dqn", script="dqn")  # its last 100 episodes would pass
+    publish("add", "mine", "runs")
+    page = write_page("slm-lab mine", "tally mine")
+    publish("docs")
+    text = page.read_text()
+    assert "| CartPole-v1 | ppo | 499.5 [493.1, 505.9] | 500.0, 499.0 | 1,000 | 498.9 | 400 | solved |" in text
+    assert "| CartPole-v1 | dqn | 118.1 | 118.1 | 20,000 | 239.9 | 400 | failed |" in text
+    assert "| CartPole-v1 | 8 | 1 | 1 | reinforce, sarsa, ddqn_per, a2c, sac, crossq |" in text
+    assert "| Pendulum-v1 | 4 | 0 | 0 | a2c, ppo, sac, crossq |" in text
+
+    publish("add", "mine", write_run(500, name="sac", script="sac", every=20_001))
+    assert "sac on CartPole-v1 took more than the row's 200,000 steps" in refusal(capsys, "docs")
+
+
+def test_bf16_is_shown_beside_fp32_with_the_difference(capsys):
+    write_seeds([10, 12], name="mine-fp32")
+    publish("add", "mine", "runs")
+    page = write_page("precision mine")
+    assert "needs one group in each precision" in refusal(capsys, "docs")
+    write_seeds([7, 9], name="mine-bf16", resolved={"precision": "bf16"})
+    publish("add", "mine", "runs")
+    publish("docs")
+    assert "| 11.00 [-1.71, 23.71] | 8.00 [-4.71, 20.71] | -3.000 [-9.085, 3.085] | 2 |" in page.read_text()
+
+
 def test_a_run_that_was_stopped_on_purpose_says_so_with_its_true_steps(capsys):
     options = {"env": "ALE/Pong-v5", "every": 200_000, "settings": {"total_timesteps": 10_000_000}}
     write_run(12, status="interrupted", **options)
