@@ -51,7 +51,7 @@ def arguments_for(work: Work, library: str) -> tuple[str, dict[str, Any]]:
     """The name of the peers' algorithm, and the arguments that make it do the same work."""
     ours, name = work.settings, work.script.partition("_")[0]
     width, has_pixels = ours["hidden_size"], work.script.endswith("atari")
-    network = {"net_arch": [width, width]}
+    network: dict[str, Any] = {"net_arch": [width, width]}
     if has_pixels:
         network = {"net_arch": [width]} if library == "sbx" else {"features_extractor_kwargs": {"features_dim": width}}
     common = {"policy": "CnnPolicy" if has_pixels else "MlpPolicy", "policy_kwargs": network}

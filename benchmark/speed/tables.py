@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -11,7 +12,7 @@ from benchmark.speed.works import WORKS
 from cleanrl.tools.report.figures import COLOURS
 
 NAMES = {"sb3": "Stable-Baselines3", "sbx": "SBX", "ours": "onefile-rl"}
-ONE_CORE = {"device": "cpu", "cores": 1}
+ONE_CORE: dict[str, Any] = {"device": "cpu", "cores": 1}
 
 
 def number(value: float) -> str:

@@ -22,8 +22,8 @@ PPO = {"gamma": 0.99, "gae_lambda": 0.95, "vf_coef": 0.5, "max_grad_norm": 0.5, 
 PPO |= {"hidden_size": 64, "clip_coef": 0.2, "ent_coef": 0.01, "learning_rate": 2.5e-4}
 SHORT_ROLLOUTS = PPO | {"num_steps": 128, "update_epochs": 4, "num_minibatches": 4}
 LONG_ROLLOUTS = PPO | {"num_steps": 2048, "update_epochs": 10, "num_minibatches": 32, "ent_coef": 0.0}
-SAC = {"hidden_size": 256, "batch_size": 256, "buffer_size": 100_000, "learning_starts": 300, "policy_frequency": 1}
-SAC |= {"policy_lr": 3e-4, "q_lr": 3e-4}
+SAC = {"hidden_size": 256, "batch_size": 256, "buffer_size": 100_000, "learning_starts": 300, "q_lr": 3e-4}
+SAC |= {"policy_lr": 3e-4, "policy_frequency": 1}
 CROSSQ = SAC | {"critic_hidden_size": 1024, "policy_frequency": 3}
 # ε stays at its last value, as in most of a long run. While it is high, the peers skip the network.
 DQN = {"buffer_size": 10_000, "learning_starts": 200, "n_step": 1, "start_e": 0.05, "end_e": 0.05}

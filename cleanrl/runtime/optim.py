@@ -43,7 +43,8 @@ class Adam:
     def apply_in_one_call(self, grads: Sequence[Tensor]) -> None:
         """The kernel of torch.optim.Adam(fused=True). Run eagerly, the loop above is a third of a small update."""
         steps = [self.steps.add_(1).float()] * len(grads)
-        tensors = self.params, [grad.contiguous() for grad in grads], self.means, self.squares, [], steps
+        grads = [grad.contiguous() for grad in grads]
+        tensors: list[list[Tensor]] = [self.params, grads, self.means, self.squares, [], steps]
         beta1, beta2 = self.betas
         torch._fused_adam_(
             *tensors,
