@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cleanrl.runtime import BadInput, Envs, parse
+from cleanrl.runtime import Adam, BadInput, Envs, parse
 from cleanrl.runtime.flags import flag_kinds, flag_name
 from cleanrl.runtime.specs import read_spec
 from cleanrl.tools.loading import load_run
@@ -114,7 +114,9 @@ def test_a_finished_run_can_be_extended_and_goes_on_learning(script, monkeypatch
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_it_traces_as_one_graph_and_agrees_with_eager(script):
+def test_it_traces_as_one_graph_and_agrees_with_eager(script, monkeypatch):
+    # A bias before batch normalisation can have no gradient, and with a tiny ε Adam makes whole steps of its rounding.
+    monkeypatch.setattr(Adam.__init__, "__defaults__", ((0.9, 0.999), 1e-5))
     eager, traced = (train_tiny(script, compile=mode, total_timesteps=128, precision="fp32") for mode in ("off", "on"))
     assert config_of(traced)["resolved"]["compile"] == "on"
     torch.testing.assert_close(episodes_of(traced), episodes_of(eager), rtol=1e-3, atol=1e-3)
