@@ -1,6 +1,6 @@
 """The parts of the docs that are made from benchmark/results: what stands between two marks, and its figures.
 
-<!-- results table|published|curves|slm-lab|tally|precision SET[,SET] [env=ID[,ID]] [script=NAME[,NAME]] -->
+<!-- results KIND SET[,SET] [env=ID[,ID]] [script=NAME[,NAME]] -->
 <!-- /results -->
 
 `speed TABLE` and `speed chart` come from benchmark/speed/measured.jsonl.
@@ -20,7 +20,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from benchmark.speed.processes import read_trials
 from benchmark.speed.tables import TABLES, speed_chart
-from benchmark.verdicts import precision_table, slm_lab_table, tally_table
+from benchmark.verdicts import cleanrl_table, parity_table, precision_table, slm_lab_table, tally_table
 from cleanrl.runtime.errors import BadInput, require
 from cleanrl.runtime.folder import path_component, write_whole
 from cleanrl.tools.report.audit import flag_state
@@ -39,7 +39,7 @@ FENCE_OR_BLOCK = re.compile(
     r"^```.*?^```|^<!-- results (?P<request>[^\n]*?) -->\n(?P<body>(?:(?!^<!-- results ).)*?^<!-- /results -->)?",
     re.M | re.S,
 )
-REQUEST = re.compile(r"(table|published|curves|slm-lab|tally|precision) (\S+)((?: (?:env|script)=\S+)*)")
+REQUEST = re.compile(r"(table|published|curves|slm-lab|tally|cleanrl|parity|precision) (\S+)((?: (?:env|script)=\S+)*)")
 FIGURE_PREFIX = "results-"
 MAX_FIGURE_BYTES = 150_000
 
@@ -68,14 +68,15 @@ class Rebuild:
             return self.speed_text(request.removeprefix("speed "), page)
         if not (parsed := REQUEST.fullmatch(request)):
             raise BadInput(
-                "Write table, published or curves, or slm-lab, tally or precision. "
+                "Write table, published or curves, or slm-lab, tally, cleanrl, parity or precision. "
                 "Then a set, then env=ID or script=NAME if you wish."
             )
         kind, sets = parsed[1], parsed[2].split(",")
         wanted = {key: names.split(",") for key, _, names in (word.partition("=") for word in parsed[3].split())}
         self.shown_sets.update(sets)
         groups = load_groups([self.results / name for name in sets], wanted)
-        if table := {"table": results_table, "slm-lab": slm_lab_table, "precision": precision_table}.get(kind):
+        verdicts = {"slm-lab": slm_lab_table, "cleanrl": cleanrl_table, "parity": parity_table}
+        if table := {"table": results_table, "precision": precision_table, **verdicts}.get(kind):
             return f"{as_markdown(table(groups))}\n{provenance(groups)}"
         if table := {"published": comparison_table, "tally": tally_table}.get(kind):
             return as_markdown(table(groups)).rstrip()

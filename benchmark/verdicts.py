@@ -1,17 +1,25 @@
-"""Tables that judge committed results: against SLM-Lab's rows by its own measure, and bf16 against fp32."""
+"""Tables that judge committed results: against published scores, against Stable-Baselines3, and bf16 against fp32."""
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from cleanrl.runtime.errors import require
+from cleanrl.tools.report.curves import GRID_POINTS
 from cleanrl.tools.report.estimates import difference_estimate, mean_estimate
 from cleanrl.tools.report.formats import Column, Table, estimate_text, number_text, short_text
 from cleanrl.tools.report.groups import Group, partition
 from cleanrl.tools.report.published import Comparison, comparisons
 from cleanrl.tools.report.reference import SLM_LAB, Published
+from cleanrl.tools.report.runs import OURS
 from cleanrl.tools.report.scores import LAST_100, MOVING_AVERAGE
 from cleanrl.tools.report.tables import ENV, SEEDS, STEPS, mean_steps
 
-SCRIPT = Column("script", "Script")
+SCRIPT, EACH_SEED = Column("script", "Script"), Column("seeds", "Each seed")
+
+
+def scores_by_seed(group: Group, score: str) -> str:
+    return ", ".join(number_text(run.scores[score]) for run in sorted(group.runs, key=lambda run: run.seed or 0))
 
 
 def slm_lab_rows(groups: Sequence[Group]) -> list[tuple[Comparison, Published]]:
@@ -32,11 +40,10 @@ def slm_lab_table(groups: Sequence[Group]) -> Table:
     rows = []
     for row, theirs in slm_lab_rows(groups):
         if group := row.group:
-            scores = [run.scores[MOVING_AVERAGE] for run in sorted(group.runs, key=lambda run: run.seed or 0)]
-            ours = mean_estimate(group.scores(MOVING_AVERAGE)), ", ".join(map(number_text, scores)), mean_steps(group)
+            ours = mean_estimate(group.scores(MOVING_AVERAGE)), scores_by_seed(group, MOVING_AVERAGE), mean_steps(group)
             rows.append((row.env, group.label, *ours, theirs.score, row.target, row.status))
     columns = [
-        *(ENV, SCRIPT, Column("score", f"{MOVING_AVERAGE} [95%]", estimate_text), Column("seeds", "Each seed"), STEPS),
+        *(ENV, SCRIPT, Column("score", f"{MOVING_AVERAGE} [95%]", estimate_text), EACH_SEED, STEPS),
         *(Column("published", SLM_LAB, number_text), Column("target", "Target", short_text)),
         Column("status", "Status"),
     ]
@@ -55,6 +62,49 @@ def tally_table(groups: Sequence[Group]) -> Table:
     columns = [ENV, *(Column(key, heading, number_text) for key, heading in counts.items())]
     columns.append(Column("not_run", "Not run" if any(row[-1] for row in rows) else None))
     return Table("tally", "", "", columns, rows)
+
+
+def cleanrl_table(groups: Sequence[Group]) -> Table:
+    rows = []
+    for row in comparisons(groups, LAST_100):
+        if (group := row.group) and (theirs := row.published) and theirs.source == "CleanRL":
+            steps = max(run.steps for run in group.runs)
+            require(
+                steps <= theirs.steps, f"{group.label} on {row.env} took more than CleanRL's {theirs.steps:,} steps."
+            )
+            score = mean_estimate(group.scores(LAST_100))
+            ours = score, scores_by_seed(group, LAST_100), mean_steps(group)
+            rows.append((row.env, group.label, *ours, theirs.score, "yes" if score.value >= theirs.score else "no"))
+    require(rows, "None of these results is a row of CleanRL's.")
+    columns = [ENV, SCRIPT, Column("score", "Last 100 episodes [95%]", estimate_text), EACH_SEED, STEPS]
+    columns += [Column("published", "CleanRL", number_text), Column("status", "At or above")]
+    return Table("cleanrl", "", "", columns, rows)
+
+
+def curve_means(group: Group) -> np.ndarray:
+    """Each seed's mean height of its curve, over the last nine tenths of the run: by then episodes have ended."""
+    grid = np.linspace(0.1, 1, GRID_POINTS) * mean_steps(group)
+    return np.array([np.interp(grid, run.curve.steps, run.curve.returns).mean() for run in group.runs])
+
+
+def parity_table(groups: Sequence[Group]) -> Table:
+    """Ours less each peer's, at the end and over the whole curve, which also shows who learns sooner."""
+    rows = []
+    for sides in partition(groups, lambda group: (group.env, group.runs[0].script)):
+        first, own = sides[0].runs[0], [group for group in sides if group.runs[0].library == OURS]
+        require(len(own) == 1 < len(sides), f"{first.script} on {first.env} needs one group of ours, and a peer's.")
+        (ours,) = own
+        for peer in (group for group in sides if group is not ours):
+            is_same = peer.runs[0].learning_settings == ours.runs[0].learning_settings
+            require(is_same, f"{peer.label} on {first.env} has other settings than {ours.label}.")
+            ends = ours.scores(LAST_100), peer.scores(LAST_100)
+            differences = difference_estimate(*ends), difference_estimate(curve_means(ours), curve_means(peer))
+            rows.append(
+                (first.env, peer.label, *(float(end.mean()) for end in ends), *differences, min(map(len, ends)))
+            )
+    columns = [ENV, Column("peer", "Against"), *(Column(side, side, number_text) for side in ("Ours", "Theirs"))]
+    columns += [Column(heading, heading, estimate_text) for heading in ("Difference [95%]", "Over the curve [95%]")]
+    return Table("parity", "", "", [*columns, SEEDS], rows)
 
 
 def precision_table(groups: Sequence[Group]) -> Table:

@@ -6,7 +6,7 @@ from pathlib import Path
 from cleanrl.runtime.errors import require
 from cleanrl.runtime.folder import MAX_CONFIG_BYTES, path_component
 from cleanrl.runtime.logs import SCORE_WINDOW
-from cleanrl.tools.report.runs import LoggedRun, checked_curve, run_from_config
+from cleanrl.tools.report.runs import OURS, LoggedRun, checked_curve, run_from_config
 from cleanrl.tools.report.scores import thinned_curve
 
 RESULT_FORMAT = 1
@@ -16,7 +16,8 @@ COPIED_FIELDS = ("id", "script", "script_sha256", "script_is_shipped", "resolved
 
 
 def result_name(run: LoggedRun) -> str:
-    return f"{path_component(run.env)}__{path_component(run.exp_name)}__{run.seed}{RESULT_SUFFIX}"
+    name = run.exp_name if run.library == OURS else f"{run.library}-{run.exp_name}"
+    return f"{path_component(run.env)}__{path_component(name)}__{run.seed}{RESULT_SUFFIX}"
 
 
 def result_text(run: LoggedRun) -> str:
@@ -24,6 +25,7 @@ def result_text(run: LoggedRun) -> str:
     steps, means, seconds = thinned_curve(run, SCORE_WINDOW, STORED_POINTS)
     fields = {
         "format": RESULT_FORMAT,
+        **({} if run.library == OURS else {"library": run.library}),
         **{name: run.config.get(name) for name in COPIED_FIELDS},
         "status": run.status,
         "steps": run.steps,
@@ -47,5 +49,5 @@ def read_result(path: Path) -> LoggedRun:
     )
     rows = zip(fields.pop("curve_steps"), fields.pop("curve_last100"), fields.pop("curve_seconds"), strict=True)
     run = run_from_config(str(path), fields, checked_curve(list(rows)))
-    run.is_averaged = True
+    run.is_averaged, run.library = True, str(fields.get("library", OURS))
     return run
