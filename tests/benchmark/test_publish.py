@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from benchmark.publish import main
 from benchmark.result_blocks import MAX_FIGURE_BYTES, rebuild_docs
 from cleanrl.tools import cli
-from cleanrl.tools.report.result_files import read_result
+from cleanrl.tools.report.result_files import read_result, result_name, result_text
 from cleanrl.tools.report.run_folders import read_run_folder
 from cleanrl.tools.report.scores import scores_of
 from tests.support import ROOT, doc_blocks, doc_commands
@@ -108,6 +109,41 @@ def test_slm_labs_rows_are_judged_by_its_measure_and_within_its_budget(capsys):
 
     publish("add", "mine", write_run(500, name="sac", script="sac", every=20_001))
     assert "sac on CartPole-v1 took more than the row's 200,000 steps" in refusal(capsys, "docs")
+
+
+def test_cleanrl_s_rows_are_judged_by_the_last_episodes_at_no_more_than_its_steps(capsys):
+    write_seeds([500, 490], name="ppo", script="ppo")
+    write_run(488, name="dqn", script="dqn")
+    publish("add", "mine", "runs")
+    page = write_page("cleanrl mine")
+    publish("docs")
+    assert "| CartPole-v1 | ppo | 495.0 [431.5, 558.5] | 500.0, 490.0 | 1,000 | 490.0 | yes |" in page.read_text()
+    assert "| CartPole-v1 | dqn | 488.0 | 488.0 | 1,000 | 488.7 | no |" in page.read_text()
+
+    publish("add", "mine", write_run(500, name="c51", script="c51", every=50_001))
+    assert "more than CleanRL's 500,000 steps" in refusal(capsys, "docs")
+
+
+def test_a_peer_is_compared_at_the_end_and_over_the_curve_and_only_on_the_same_settings(capsys):
+    def add_peer(seed, returns, **settings):
+        run = read_run_folder(write_run(returns, seed, folder=f"theirs/{seed}{settings}", settings=settings))
+        run.library = "SB3"
+        Path(result_name(run)).write_text(result_text(run))
+        publish("add", "mine", result_name(run))
+
+    publish("add", "mine", *write_seeds([[100] * 1000] * 2))
+    page = write_page("parity mine")
+    assert "needs one group of ours, and a peer's" in refusal(capsys, "docs")
+    for seed in (1, 2):
+        add_peer(seed, [0] * 500 + [100] * 500)
+    publish("docs")
+    # Their last-100 mean is 0 for four ninths of what counts, and rises for one.
+    *ends, over_the_curve = re.findall(r"SB3. \| (\S+) \| (\S+) \| (\S+) .*?\| (\S+) ", page.read_text())[0]
+    assert ends == ["100.0", "100.0", "0"] and float(over_the_curve) == pytest.approx(50, abs=0.1)
+
+    for seed in (1, 2):
+        add_peer(seed, [100] * 1000, gamma=0.5)
+    assert "has other settings than mine" in refusal(capsys, "docs")
 
 
 def test_bf16_is_shown_beside_fp32_with_the_difference(capsys):

@@ -92,6 +92,13 @@ def test_the_precision_benchmark_pairs_each_run_with_one_that_differs_only_in_pr
         assert fp32.settings["total_timesteps"] <= 50_000
 
 
+def test_the_comparisons_with_other_libraries_have_specs_of_their_own():
+    jobs = plan_jobs(read_options(sweep_arguments("classic_500k")).experiments, [1])
+    assert [job.settings["total_timesteps"] for job in jobs] == [500_000] * 9
+    jobs = plan_jobs(read_options(sweep_arguments("parity")).experiments, [1])
+    assert [job.spec.origin.parent.name for job in jobs] == ["parity"] * 6
+
+
 def test_a_narrowed_and_shortened_benchmark_runs_from_any_folder():
     Path("a link").symlink_to(ROOT)
     options = "--algorithms ppo --env-ids CartPole-v1 --seeds 3 --total-timesteps 128 --num-envs 2 --num-steps 64"
