@@ -13,6 +13,7 @@ actions are exact sums, as in https://arxiv.org/abs/1910.07207. Small tasks get 
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 import torch
@@ -62,6 +63,8 @@ class Args(CommonArgs):
     """updates for each transition; a fraction such as 1/4 trades samples for speed"""
     gamma: Fraction = 0.99
     """the discount γ"""
+    n_step: Count = 1
+    """rewards summed before the target trusts the critics"""
     policy_lr: Positive = 1e-3
     """Adam's step size for the actor"""
     q_lr: Positive = 1e-3
@@ -172,12 +175,34 @@ class Critics(nn.Module):
         return torch.stack([critic(obs) for critic in self.twins])
 
 
+class Batch(NamedTuple):
+    """Transitions over up to n steps, whose target is reward + discount · (the value of next_obs)."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_obs: Tensor
+
+
 def add_gumbel_noise(logits: Tensor) -> Tensor:
     """The argmax of the result is a sample from softmax(logits)."""
     return logits - (-torch.rand_like(logits).log()).log()
 
 
-def joint_action_values(critics: Critics, batch: Step) -> tuple[Tensor, Tensor]:
+def n_step_batch(steps: Step, gamma: float) -> Batch:
+    """Fold sequences of n steps, (n, B, ...), into single transitions that stop where their episode ends."""
+    reward, next_obs = steps.reward[-1], steps.next_obs[-1]
+    discount = gamma * ~steps.terminated[-1]
+    for k in reversed(range(len(steps.reward) - 1)):
+        goes_on = ~(steps.terminated[k] | steps.truncated[k])
+        reward = steps.reward[k] + gamma * reward * goes_on
+        discount = gamma * torch.where(goes_on, discount, ~steps.terminated[k])  # a time limit still bootstraps
+        next_obs = torch.where(goes_on.view(-1, *[1] * (next_obs.dim() - 1)), next_obs, steps.next_obs[k])
+    return Batch(steps.obs[0], steps.action[0], reward, discount, next_obs)
+
+
+def joint_action_values(critics: Critics, batch: Batch) -> tuple[Tensor, Tensor]:
     """Q(s, ·) and Q(s′, ·), each (2, B, actions). In separate passes, they would be normalised differently."""
     critics.train()
     both = critics(torch.cat([batch.obs, batch.next_obs]))
@@ -238,12 +263,13 @@ def train(args: Args) -> Path:
                 return agent.act(obs)[0]
 
         @run.compile
-        def update(batch: Step, trains_actor: bool) -> Metrics:
+        def update(steps: Step, trains_actor: bool) -> Metrics:
+            batch = n_step_batch(steps, args.gamma)
             with torch.no_grad():
                 alpha = log_alpha.exp() if args.autotune else fixed_alpha
                 next_log_probs = agent.log_probs(batch.next_obs)
             q, next_q = joint_action_values(critics, batch)
-            target = batch.reward + args.gamma * ~batch.terminated * soft_value(next_q, next_log_probs, alpha)
+            target = batch.reward + batch.discount * soft_value(next_q, next_log_probs, alpha)
             critic_loss, metrics = twin_critic_loss(twin_values_of(q, batch.action), target)
             gradient_step(critic_optimizer, critic_loss)
 
@@ -278,7 +304,8 @@ def train(args: Args) -> Path:
 
             if replay.added > args.learning_starts:
                 for number in run.due(every=1 / args.updates_per_step):
-                    run.log(update(replay.sample(args.batch_size), number % args.policy_frequency == 0))
+                    steps = replay.sample_sequences(args.batch_size, args.n_step)
+                    run.log(update(steps, number % args.policy_frequency == 0))
             run.checkpoint()
     return run.folder
 

@@ -13,6 +13,7 @@ Entropy is measured on actions scaled to [-1, 1], so one target suits any bounds
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 import torch
@@ -60,6 +61,8 @@ class Args(CommonArgs):
     """updates for each transition; a fraction such as 1/4 trades samples for speed"""
     gamma: Fraction = 0.99
     """the discount γ"""
+    n_step: Count = 1
+    """rewards summed before the target trusts the critics"""
     policy_lr: Positive = 1e-3
     """Adam's step size for the actor"""
     q_lr: Positive = 1e-3
@@ -173,6 +176,16 @@ class Critics(nn.Module):
         return torch.stack([critic(pairs).squeeze(-1) for critic in self.twins])
 
 
+class Batch(NamedTuple):
+    """Transitions over up to n steps, whose target is reward + discount · (the value of next_obs)."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_obs: Tensor
+
+
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The action tanh(u) for u = mean + std · noise, and its log-probability. Gradients pass through both."""
     u = mean + log_std.exp() * noise
@@ -181,7 +194,19 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     return u.tanh(), (gaussian_log_prob - log_slope).sum(-1)
 
 
-def joint_values(critics: Critics, batch: Step, next_action: Tensor) -> tuple[Tensor, Tensor]:
+def n_step_batch(steps: Step, gamma: float) -> Batch:
+    """Fold sequences of n steps, (n, B, ...), into single transitions that stop where their episode ends."""
+    reward, next_obs = steps.reward[-1], steps.next_obs[-1]
+    discount = gamma * ~steps.terminated[-1]
+    for k in reversed(range(len(steps.reward) - 1)):
+        goes_on = ~(steps.terminated[k] | steps.truncated[k])
+        reward = steps.reward[k] + gamma * reward * goes_on
+        discount = gamma * torch.where(goes_on, discount, ~steps.terminated[k])  # a time limit still bootstraps
+        next_obs = torch.where(goes_on.view(-1, *[1] * (next_obs.dim() - 1)), next_obs, steps.next_obs[k])
+    return Batch(steps.obs[0], steps.action[0], reward, discount, next_obs)
+
+
+def joint_values(critics: Critics, batch: Batch, next_action: Tensor) -> tuple[Tensor, Tensor]:
     """Q(s, a) and Q(s′, a′), each (2, B). In separate passes, the two would be normalised by different statistics."""
     critics.train()
     both = critics(torch.cat([batch.obs, batch.next_obs]), torch.cat([batch.action, next_action]))
@@ -235,12 +260,13 @@ def train(args: Args) -> Path:
                 return agent.sample(obs)[0]
 
         @run.compile
-        def update(batch: Step, trains_actor: bool) -> Metrics:
+        def update(steps: Step, trains_actor: bool) -> Metrics:
+            batch = n_step_batch(steps, args.gamma)
             with torch.no_grad():
                 alpha = log_alpha.exp() if args.autotune else fixed_alpha
                 next_action, next_log_prob = agent.sample(batch.next_obs)
             q, next_q = joint_values(critics, batch, next_action)
-            target = soft_target(batch.reward, args.gamma * ~batch.terminated, next_q, next_log_prob, alpha)
+            target = soft_target(batch.reward, batch.discount, next_q, next_log_prob, alpha)
             critic_loss, metrics = twin_critic_loss(q, target)
             gradient_step(critic_optimizer, critic_loss)
 
@@ -276,7 +302,8 @@ def train(args: Args) -> Path:
 
             if replay.added > args.learning_starts:
                 for number in run.due(every=1 / args.updates_per_step):
-                    run.log(update(replay.sample(args.batch_size), number % args.policy_frequency == 0))
+                    steps = replay.sample_sequences(args.batch_size, args.n_step)
+                    run.log(update(steps, number % args.policy_frequency == 0))
             run.checkpoint()
     return run.folder
 
