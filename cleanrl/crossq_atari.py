@@ -7,6 +7,7 @@ Paper: Bhatt et al. 2024, https://arxiv.org/abs/1902.05605, with the layer of ht
 Departs from the paper, which has continuous actions: the critics value all actions at once, and expectations over
 actions are exact sums, as in https://arxiv.org/abs/1910.07207. Only the layers after the convolutions are renormalised,
 with a tenth of the warm-up. Sizes and rates are those of sac_atari.py, and Adam's ε is larger.
+Beyond the paper: optional n-step returns.
 
     python cleanrl/crossq_atari.py --env-id ALE/Pong-v5
 """

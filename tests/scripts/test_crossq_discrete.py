@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from cleanrl import crossq
 from cleanrl.crossq import Agent, Args, Critics, joint_action_values
 from cleanrl.runtime import Step
+from cleanrl.tools.scripts import import_script
 from tests.scripts.test_dqn import checkpoint_parts, record_calls
 from tests.support import train_tiny, train_with
 
@@ -84,3 +85,18 @@ def test_the_warm_up_counters_follow_the_updates_across_a_resume(monkeypatch, nu
     train_with("crossq", "--resume", folder, "--total-timesteps", 48, "--eval-frequency", 48, "--eval-episodes", 1)
     parts = checkpoint_parts(folder)
     assert (len(updates), batches_seen(parts["critics"]), batches_seen(parts["agent"])) == (12, {12}, {4})
+
+
+@pytest.mark.parametrize(
+    ("script", "joint_pass"),
+    [
+        ("crossq", "joint_action_values"),
+        ("crossq_atari", "joint_action_values"),
+        ("crossq_continuous_action", "joint_values"),
+    ],
+)
+def test_n_step_targets_look_n_steps_ahead(monkeypatch, script, joint_pass):
+    calls = record_calls(monkeypatch, import_script(script), joint_pass)
+    train_tiny(script, n_step=3, gamma=0.5)
+    discounts = torch.cat([batch.discount for _, batch, *_ in calls])
+    assert discounts.mode().values == 0.125 and set(discounts.tolist()) <= {0, 0.125, 0.25, 0.5}
