@@ -45,7 +45,7 @@ from cleanrl.runtime import (
 @dataclass
 class Args(CommonArgs):
     env_id: Fixed[str] = "HalfCheetah-v5"
-    """a Gymnasium id, or module:Name-v0 for your own env"""
+    """a Gymnasium id, playground/Name, or module:Name-v0 for your own env"""
     total_timesteps: Count = 1_000_000
     """the budget in transitions, rounded down to whole rollouts"""
     num_envs: Fixed[Count] = 8
@@ -70,7 +70,7 @@ class Args(CommonArgs):
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss"""
-    max_grad_norm: Positive = 0.5
+    max_grad_norm: Positive | None = 0.5
     """a longer gradient is scaled down to this length"""
     norm_obs: Fixed[bool] = True
     """standardise observations by their running mean and deviation"""

@@ -5,9 +5,10 @@ learner replays the surprising ones most, and learns from them by n-step double 
 
 Paper: Horgan et al. 2018, https://arxiv.org/abs/1803.00933
 Departs from the paper: an actor may play several envs, each with its own ε, and the learner holds the replay and makes
-a set number of updates for each step. Sums of rewards stop at a rollout's end. Adam replaces RMSProp, and the defaults
+a set number of updates for each step. Sums of rewards stop at a rollout's end. Adam replaces RMSprop, and the defaults
 suit ten million steps on one machine, not billions on 360 cores. Importance weights are scaled by the batch's largest,
 and games have the sticky actions of ALE v5 by default.
+Beyond the paper: optional soft target updates.
 
     python cleanrl/apex_dqn_atari.py --env-id ALE/Pong-v5
 """
@@ -54,7 +55,7 @@ class Args(CommonArgs):
     env_id: Fixed[str] = "ALE/Pong-v5"
     """an Atari id such as ALE/Breakout-v5 or BreakoutNoFrameskip-v4, or any env that gives images"""
     total_timesteps: Count = 10_000_000
-    """the budget, in transitions summed over all envs and rounded down to whole rollouts"""
+    """the budget in transitions, rounded down to whole rollouts"""
     num_envs: Fixed[Count] = 16
     """envs in all, shared equally by the actors"""
     num_actors: Fixed[Natural] = 4
@@ -93,7 +94,7 @@ class Args(CommonArgs):
     """ε of the env that explores most"""
     epsilon_exponent: NonNegative = 7.0
     """the env that explores least has the base ε to the power of 1 plus this"""
-    max_grad_norm: Positive = 40.0
+    max_grad_norm: Positive | None = 40.0
     """a longer gradient is scaled down to this length"""
 
     clip_rewards: bool = True
@@ -179,7 +180,7 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, state: None = None, greedy: bool = False) -> tuple[Tensor, None]:
         q = self(obs)
-        return q.argmax(-1) if greedy else epsilon_greedy(q, 0.01), state
+        return q.argmax(-1) if greedy else epsilon_greedy(q, 0.01), state  # evaluation's ε
 
 
 class Batch(NamedTuple):

@@ -1,4 +1,4 @@
-"""Categorical DQN (C51).
+"""Categorical DQN (C51) for discrete actions.
 
 DQN that predicts the distribution of the return, as probabilities on a fixed row of values called atoms, and acts on
 its mean. The target is the next state's distribution, discounted, shifted by the reward and put back on the atoms.
@@ -245,7 +245,8 @@ def train(args: Args) -> Path:
             level = exploration_level(run.step, args)
             learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
 
-            replay.add(envs.step(act(envs.obs, torch.scalar_tensor(level, device=run.device))))
+            action = act(envs.obs, torch.scalar_tensor(level, device=run.device))
+            replay.add(envs.step(action))
 
             if replay.added > args.learning_starts:
                 for _ in run.due(every=args.train_frequency):

@@ -5,7 +5,8 @@ its mean. The target is the next state's distribution, discounted, shifted by th
 
 Paper: Bellemare et al. 2017, https://arxiv.org/abs/1707.06887
 Departs from the paper: four envs play, by default with the sticky actions of ALE v5, and evaluation keeps training's
-last ε. Beyond the paper: optional n-step returns, Boltzmann exploration and soft target updates.
+last ε.
+Beyond the paper: optional n-step returns, Boltzmann exploration and soft target updates.
 
     python cleanrl/c51_atari.py --env-id ALE/Pong-v5
 """

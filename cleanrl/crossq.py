@@ -159,7 +159,8 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, state: None = None, greedy: bool = False) -> tuple[Tensor, None]:
         logits = self.actor(obs)
-        return (logits if greedy else add_gumbel_noise(logits)).argmax(-1), state
+        scores = logits if greedy else add_gumbel_noise(logits)
+        return scores.argmax(-1), state
 
 
 class Critics(nn.Module):

@@ -4,9 +4,10 @@ SAC without target networks. Batch renormalisation keeps the critics stable inst
 observations go through them as one batch, so that both are normalised by the same statistics.
 
 Paper: Bhatt et al. 2024, https://arxiv.org/abs/1902.05605, with the layer of https://arxiv.org/abs/1702.03275
-Departs from the paper, which has continuous actions: the critics value all actions at once, and expectations over
+Departs from the paper, which has only continuous actions: the critics value all actions at once, and expectations over
 actions are exact sums, as in https://arxiv.org/abs/1910.07207. Only the layers after the convolutions are renormalised,
-with a tenth of the warm-up. Sizes and rates are those of sac_atari.py, and Adam's ε is larger.
+with a tenth of the warm-up. Sizes and rates are those of sac_atari.py, and Adam's ε is larger. Four envs play, by
+default with the sticky actions of ALE v5.
 Beyond the paper: optional n-step returns.
 
     python cleanrl/crossq_atari.py --env-id ALE/Pong-v5
@@ -200,7 +201,8 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, state: None = None, greedy: bool = False) -> tuple[Tensor, None]:
         logits = self.actor(obs / 255)
-        return (logits if greedy else add_gumbel_noise(logits)).argmax(-1), state
+        scores = logits if greedy else add_gumbel_noise(logits)
+        return scores.argmax(-1), state
 
 
 class Critics(nn.Module):

@@ -47,7 +47,11 @@ from cleanrl.runtime import (
 @dataclass
 class Args(CommonArgs):
     env_id: Fixed[str] = "Hopper-v5"
-    """a Gymnasium id, or module:Name-v0 for your own env"""
+    """a Gymnasium id, playground/Name, or module:Name-v0 for your own env"""
+    total_timesteps: Count = 1_000_000
+    """the budget, in transitions summed over all envs"""
+    num_envs: Fixed[Count] = 1
+    """envs stepped side by side"""
     hidden_size: Fixed[Count] = 256
     """width of the actor's hidden layers"""
     critic_hidden_size: Fixed[Count] = 512

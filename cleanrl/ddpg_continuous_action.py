@@ -4,8 +4,9 @@ A critic learns from replayed transitions how much reward follows an action, and
 estimate. Slow copies of both make the critic's target, and noise on the played actions explores.
 
 Paper: Lillicrap et al. 2015, https://arxiv.org/abs/1509.02971
-Beyond the paper: optional n-step returns, independent Gaussian noise in place of a correlated process, no batch norm or
-weight decay, and TD3's settings. Noise is added to actions scaled to [-1, 1], so one setting suits any bounds.
+Departs from the paper: independent Gaussian noise replaces a correlated process, there is no batch norm or weight
+decay, and the settings are TD3's. Noise is added to actions scaled to [-1, 1], so one setting suits any bounds.
+Beyond the paper: optional n-step returns.
 
     python cleanrl/ddpg_continuous_action.py --env-id Hopper-v5
 """
@@ -47,7 +48,11 @@ from cleanrl.runtime import (
 @dataclass
 class Args(CommonArgs):
     env_id: Fixed[str] = "Hopper-v5"
-    """a Gymnasium id, or module:Name-v0 for your own env"""
+    """a Gymnasium id, playground/Name, or module:Name-v0 for your own env"""
+    total_timesteps: Count = 1_000_000
+    """the budget, in transitions summed over all envs"""
+    num_envs: Fixed[Count] = 1
+    """envs stepped side by side"""
     hidden_size: Fixed[Count] = 256
     """width of the hidden layers"""
     buffer_size: Fixed[Count] = 1_000_000
@@ -226,7 +231,7 @@ def train(args: Args) -> Path:
             if replay.added > args.learning_starts:
                 for number in run.due(every=1 / args.updates_per_step):
                     steps = replay.sample_sequences(args.batch_size, args.n_step)
-                    run.log(update(steps, trains_actor=number % args.policy_frequency == 0))
+                    run.log(update(steps, number % args.policy_frequency == 0))
             run.checkpoint()
     return run.folder
 

@@ -5,7 +5,8 @@ lucky errors are not taken for value. And transitions are replayed more often th
 with weights in the loss that undo the bias of doing so.
 
 Papers: van Hasselt et al. 2016, https://arxiv.org/abs/1509.06461; Schaul et al. 2016, https://arxiv.org/abs/1511.05952
-Departs from the papers: Adam with a falling step size replaces RMSProp, and neither rewards nor errors are clipped.
+Departs from the papers: Adam with a falling step size replaces RMSprop, and neither rewards nor errors are clipped.
+Importance weights are scaled by the batch's largest.
 Beyond the papers: optional Boltzmann exploration, soft target updates, and n-step returns, which like all uncorrected
 ones are a little off-policy.
 
@@ -259,7 +260,8 @@ def train(args: Args) -> Path:
             beta = args.start_beta + (args.end_beta - args.start_beta) * run.step / args.total_timesteps
             learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
 
-            replay.add(envs.step(act(envs.obs, torch.scalar_tensor(level, device=run.device))))
+            action = act(envs.obs, torch.scalar_tensor(level, device=run.device))
+            replay.add(envs.step(action))
             # New rows have no error yet. The highest priority so far makes it likely that they soon get one.
             priorities[replay.rows_between(replay.added - args.num_envs, replay.added)] = max_priority
 

@@ -1,10 +1,10 @@
-"""Deep Q-network (DQN).
+"""Deep Q-network (DQN) for discrete actions.
 
 A network learns from replayed transitions how much reward follows each action, if the best ones are taken afterwards.
 Its targets come from an older copy of itself, so that they hold still while it chases them.
 
 Paper: Mnih et al. 2015, https://www.nature.com/articles/nature14236
-Departs from the paper: Adam with a falling step size replaces RMSProp, and neither rewards nor errors are clipped.
+Departs from the paper: Adam with a falling step size replaces RMSprop, and neither rewards nor errors are clipped.
 Targets sum three rewards, which is a little off-policy but learns more reliably; --n-step 1 is the paper's.
 Beyond the paper: optional Boltzmann exploration and soft target updates.
 
@@ -216,7 +216,8 @@ def train(args: Args) -> Path:
             level = exploration_level(run.step, args)
             learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
 
-            replay.add(envs.step(act(envs.obs, torch.scalar_tensor(level, device=run.device))))
+            action = act(envs.obs, torch.scalar_tensor(level, device=run.device))
+            replay.add(envs.step(action))
 
             if replay.added > args.learning_starts:
                 for _ in run.due(every=args.train_frequency):

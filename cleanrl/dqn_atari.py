@@ -4,7 +4,7 @@ A network learns from replayed transitions how much reward follows each action, 
 Its targets come from an older copy of itself, so that they hold still while it chases them.
 
 Paper: Mnih et al. 2015, https://www.nature.com/articles/nature14236
-Departs from the paper: Adam replaces RMSProp, errors are not clipped, the target network is copied more often, and ε
+Departs from the paper: Adam replaces RMSprop, errors are not clipped, the target network is copied more often, and ε
 ends at 0.01 for 0.1. Four envs play, by default with the sticky actions of ALE v5; --protocol dqn-2015 is the paper's.
 Beyond the paper: optional n-step returns, Boltzmann exploration and soft target updates.
 

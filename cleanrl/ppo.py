@@ -4,8 +4,8 @@ Play the policy for a while, estimate how much better than expected each action 
 gradient steps towards the better ones. Clipping the probability ratio keeps the new policy near the one that played.
 
 Paper: Schulman et al. 2017, https://arxiv.org/abs/1707.06347, with the advantages of https://arxiv.org/abs/1506.02438
-Beyond the paper: orthogonal initialisation, normalised advantages, a clipped value loss, gradient clipping, an optional
-stop at a target KL, bootstrapping through time limits, and optionally normalised observations and scaled rewards.
+Beyond the paper: orthogonal initialisation, normalised advantages, gradient clipping, and bootstrapping through time
+limits. A clipped value loss, a stop at a target KL, normalised observations and scaled rewards are optional.
 
     python cleanrl/ppo.py --env-id CartPole-v1
 """
@@ -76,7 +76,7 @@ class Args(CommonArgs):
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss"""
-    max_grad_norm: Positive = 0.5
+    max_grad_norm: Positive | None = 0.5
     """a longer gradient is scaled down to this length"""
     target_kl: Positive | None = None
     """skip a rollout's remaining epochs once the policy has moved this far"""

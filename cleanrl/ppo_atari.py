@@ -80,7 +80,7 @@ class Args(CommonArgs):
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss"""
-    max_grad_norm: Positive = 0.5
+    max_grad_norm: Positive | None = 0.5
     """a longer gradient is scaled down to this length"""
     target_kl: Positive | None = None
     """skip a rollout's remaining epochs once the policy has moved this far"""

@@ -81,7 +81,7 @@ class Args(CommonArgs):
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss"""
-    max_grad_norm: Positive = 0.5
+    max_grad_norm: Positive | None = 0.5
     """a longer gradient is scaled down to this length"""
     target_kl: Positive | None = None
     """skip a rollout's remaining epochs once the policy has moved this far"""
@@ -220,6 +220,16 @@ class Agent(nn.Module):
         return log_prob, entropy, self.critic(features).squeeze(-1)
 
 
+class Batch(NamedTuple):
+    """A rollout, (T, N, ...), and what the networks made of it before the update."""
+
+    obs: Tensor
+    action: Tensor
+    log_prob: Tensor
+    value: Tensor
+    advantage: Tensor
+
+
 class Memory(nn.Module):
     """Each env's LSTM state between rollouts."""
 
@@ -240,23 +250,6 @@ class Trace(NamedTuple):
     game_over: Tensor  # (T, N): where the state was then zeroed
 
 
-class Batch(NamedTuple):
-    """A rollout, (T, N, ...), and what the networks made of it before the update."""
-
-    obs: Tensor
-    action: Tensor
-    log_prob: Tensor
-    value: Tensor
-    advantage: Tensor
-
-
-def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """The new output and cell (Hochreiter and Schmidhuber 1997, with a forget gate)."""
-    write, keep, candidate, read = gates.chunk(4, -1)
-    cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
-    return read.sigmoid() * cell.tanh(), cell
-
-
 def learner_step(envs: Envs, action: Tensor, args: Args) -> Step:
     """A step as the learner sees it. Clipping gives all games one scale, and a lost life is felt at once."""
     step = envs.step(action)
@@ -264,6 +257,13 @@ def learner_step(envs: Envs, action: Tensor, args: Args) -> Step:
         reward=step.reward.sign() if args.clip_rewards else step.reward,
         terminated=step.terminated | envs.info("life_lost") if args.terminal_on_life_loss else step.terminated,
     )
+
+
+def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """The new output and cell (Hochreiter and Schmidhuber 1997, with a forget gate)."""
+    write, keep, candidate, read = gates.chunk(4, -1)
+    cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
+    return read.sigmoid() * cell.tanh(), cell
 
 
 def play_rollout(

@@ -7,6 +7,7 @@ Paper: Schulman et al. 2017, https://arxiv.org/abs/1707.06347, with the advantag
 Beyond the paper: orthogonal initialisation, normalised advantages, a clipped value loss, gradient clipping, an optional
 stop at a target KL, bootstrapping through time limits, and normalised observations and rewards. The critic also sees
 any privileged state, which a real robot could not measure (Pinto et al. 2017, https://arxiv.org/abs/1710.06542).
+The networks have three SiLU layers, not two of tanh.
 
     python cleanrl/ppo_playground.py --env-id playground/CartpoleBalance
 """
@@ -77,7 +78,7 @@ class Args(CommonArgs):
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss"""
-    max_grad_norm: Positive = 0.5
+    max_grad_norm: Positive | None = 0.5
     """a longer gradient is scaled down to this length"""
     target_kl: Positive | None = None
     """skip a rollout's remaining epochs once the policy has moved this far"""

@@ -79,7 +79,7 @@ class Args(CommonArgs):
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss"""
-    max_grad_norm: Positive = 0.5
+    max_grad_norm: Positive | None = 0.5
     """a longer gradient is scaled down to this length"""
     target_kl: Positive | None = None
     """skip a rollout's remaining epochs once the policy has moved this far"""
@@ -87,9 +87,9 @@ class Args(CommonArgs):
     """divide rewards by the running deviation of the discounted return"""
 
     distribution_mode: Fixed[Literal["easy", "hard"]] = "easy"
-    """the games' difficulty; the paper gives hard ones 200 million steps"""
+    """the games' difficulty; Cobbe et al. give hard ones 200 million steps"""
     num_levels: Fixed[Natural] = 0
-    """levels to train on, or 0 for no limit; the paper tests generalisation with 200 easy or 500 hard ones"""
+    """levels to train on, or 0 for no limit; Cobbe et al. test generalisation with 200 easy or 500 hard ones"""
     start_level: Fixed[Natural] = 0
     """the first of the training levels"""
     eval_levels: Literal["unseen", "training"] = "unseen"

@@ -6,6 +6,7 @@ a duelling network, and learned noise on the weights in place of ε-greedy.
 Paper: Hessel et al. 2018, https://arxiv.org/abs/1710.02298, with the noisy layers of https://arxiv.org/abs/1706.10295
 Departs from the paper: each row of a batch has its own noise, and importance weights are scaled by the batch's largest.
 Four envs play, by default with the sticky actions of ALE v5.
+Beyond the paper: optional soft target updates.
 
     python cleanrl/rainbow_atari.py --env-id ALE/Pong-v5
 """
@@ -279,6 +280,15 @@ def importance_weights(priority: Tensor, beta: Tensor | float) -> Tensor:
     return (priority.amin() / priority) ** beta
 
 
+def weighted_kl_loss(logits: Tensor, divergence: Tensor, weight: Tensor, atoms: Tensor) -> tuple[Tensor, Metrics]:
+    loss = (weight * divergence).mean()
+    return loss, {
+        "losses/loss": loss.detach(),
+        "losses/q_values": (logits.detach().softmax(-1) @ atoms).mean(),
+        "losses/importance_weight": weight.mean(),
+    }
+
+
 @torch.no_grad()
 def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), network.parameters(), strict=True):
@@ -307,14 +317,10 @@ def train(args: Args) -> Path:
                 next_online_q, next_target_logits = agent(batch.next_obs), target_network.logits(batch.next_obs)
                 target = double_categorical_target(batch, next_online_q, next_target_logits, agent.atoms)
             logits = distribution_of(agent.logits(batch.obs), batch.action)
-            divergence, weight = categorical_divergence(logits, target), importance_weights(priority, beta)
-            loss = (weight * divergence).mean()
+            divergence = categorical_divergence(logits, target)
+            loss, metrics = weighted_kl_loss(logits, divergence, importance_weights(priority, beta), agent.atoms)
             gradient_step(optimizer, loss)
-            return priority_of(divergence.detach(), args.priority_alpha), {
-                "losses/loss": loss.detach(),
-                "losses/q_values": (logits.detach().softmax(-1) @ agent.atoms).mean(),
-                "losses/importance_weight": weight.mean(),
-            }
+            return priority_of(divergence.detach(), args.priority_alpha), metrics
 
         run.start(
             agent,

@@ -4,7 +4,8 @@ Play whole episodes, then make each action more likely in proportion to the rewa
 baseline, the reward that was to be expected anyway, leaves the gradient's mean as it is and removes much of its noise.
 
 Paper: Williams 1992, https://doi.org/10.1007/BF00992696
-Beyond the paper: Adam, a discount, batches of episodes, normalised advantages, and bootstrapping through time limits.
+Beyond the paper: Adam, orthogonal initialisation, a discount, batches of episodes, normalised advantages, an entropy
+bonus, and bootstrapping through time limits.
 With several envs, an episode may begin before an update and end after it; --num-envs 1 is exactly on-policy.
 
     python cleanrl/reinforce.py --env-id CartPole-v1
@@ -46,7 +47,7 @@ class Args(CommonArgs):
     env_id: Fixed[str] = "CartPole-v1"
     """a Gymnasium id, or module:Name-v0 for your own env"""
     total_timesteps: Count = 200_000
-    """the budget, in transitions summed over all envs"""
+    """the budget, in transitions summed over all envs; episodes that are unfinished at its end teach nothing"""
     num_envs: Fixed[Count] = 8
     """envs stepped side by side"""
     batch_size: Count = 1_000
@@ -102,7 +103,8 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, state: None = None, greedy: bool = False) -> tuple[Tensor, None]:
         logits = self.actor(obs)
-        return (logits if greedy else add_gumbel_noise(logits)).argmax(-1), state
+        scores = logits if greedy else add_gumbel_noise(logits)
+        return scores.argmax(-1), state
 
     def value(self, obs: Tensor) -> Tensor:
         return obs.new_zeros(len(obs)) if self.baseline is None else self.baseline(obs).squeeze(-1)
@@ -158,7 +160,11 @@ def reinforce_loss(logits: Tensor, value: Tensor, batch: Batch, args: Args) -> t
     policy_loss = -(log_prob * advantage).mean()
     value_loss = 0.5 * (value - batch.returns).square().mean()
 
-    metrics = {"losses/policy_loss": policy_loss, "losses/value_loss": value_loss, "losses/entropy": entropy.mean()}
+    metrics = {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy.mean(),
+    }
     loss = policy_loss + value_loss - args.ent_coef * metrics["losses/entropy"]
     return loss, {tag: metric.detach() for tag, metric in metrics.items()}
 

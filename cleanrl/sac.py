@@ -74,7 +74,7 @@ class Args(CommonArgs):
     target_network_frequency: Count = 1
     """updates of the critics for each move of their targets"""
     tau: PositiveFraction = 0.01
-    """τ: how far the targets move towards the critics"""
+    """τ: how far the targets move towards the critics; 1 copies them"""
     alpha: Fixed[Positive] = 1.0
     """the temperature α, or its first value when it is learned"""
     autotune: bool = True
@@ -120,7 +120,8 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, state: None = None, greedy: bool = False) -> tuple[Tensor, None]:
         logits = self.actor(obs)
-        return (logits if greedy else add_gumbel_noise(logits)).argmax(-1), state
+        scores = logits if greedy else add_gumbel_noise(logits)
+        return scores.argmax(-1), state
 
 
 class Critics(nn.Module):

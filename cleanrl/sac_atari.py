@@ -7,7 +7,8 @@ value and probability at hand, each expectation over actions is an exact sum.
 Paper: Christodoulou 2019, https://arxiv.org/abs/1910.07207, after Haarnoja et al. 2018, https://arxiv.org/abs/1812.05905
 Departs from the paper: the target entropy is lower than its 98% of the most possible, which keeps play nearly random.
 α starts small, since rewards are rare, and weights start as PyTorch's defaults have them. Four envs play, by default
-with the sticky actions of ALE v5.
+with the sticky actions of ALE v5. The actor learns from the critics' values from just before their update.
+Beyond the paper: optional n-step returns.
 
     python cleanrl/sac_atari.py --env-id ALE/Pong-v5
 """
@@ -77,7 +78,7 @@ class Args(CommonArgs):
     policy_frequency: Count = 1
     """updates of the critics for each update of the actor"""
     target_network_frequency: Count = 8_000
-    """steps for each move of the target networks"""
+    """steps for each move of the critics' targets"""
     tau: PositiveFraction = 1.0
     """τ: how far the targets move towards the critics; 1 copies them"""
     alpha: Fixed[Positive] = 0.1
@@ -161,7 +162,8 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, state: None = None, greedy: bool = False) -> tuple[Tensor, None]:
         logits = self.actor(obs / 255)
-        return (logits if greedy else add_gumbel_noise(logits)).argmax(-1), state
+        scores = logits if greedy else add_gumbel_noise(logits)
+        return scores.argmax(-1), state
 
 
 class Critics(nn.Module):

@@ -4,8 +4,9 @@ Two critics learn from replayed transitions how much reward, plus α times entro
 the smaller of their estimates, and the temperature α moves until the policy has a chosen entropy.
 
 Paper: Haarnoja et al. 2018, https://arxiv.org/abs/1812.05905
-Beyond the paper: optional n-step returns, which like all uncorrected ones are a little off-policy, and a faster step
-size for the critics. Entropy is measured on actions scaled to [-1, 1], so one target suits any bounds.
+Departs from the paper: the critics have a larger step size.
+Entropy is measured on actions scaled to [-1, 1], so one target suits any bounds.
+Beyond the paper: optional n-step returns.
 
     python cleanrl/sac_continuous_action.py --env-id Hopper-v5
 """
@@ -48,6 +49,10 @@ from cleanrl.runtime import (
 class Args(CommonArgs):
     env_id: Fixed[str] = "Hopper-v5"
     """a Gymnasium id, playground/Name, or module:Name-v0 for your own env"""
+    total_timesteps: Count = 1_000_000
+    """the budget, in transitions summed over all envs"""
+    num_envs: Fixed[Count] = 1
+    """envs stepped side by side"""
     hidden_size: Fixed[Count] = 256
     """width of the hidden layers"""
     buffer_size: Fixed[Count] = 1_000_000
@@ -71,7 +76,7 @@ class Args(CommonArgs):
     target_network_frequency: Count = 1
     """updates of the critics for each move of their targets"""
     tau: PositiveFraction = 0.005
-    """τ: how far the targets move towards the critics"""
+    """τ: how far the targets move towards the critics; 1 copies them"""
     alpha: Fixed[Positive] = 1.0
     """the temperature α, or its first value when it is learned"""
     autotune: bool = True

@@ -4,8 +4,9 @@ DDPG's actor seeks out its critic's errors. TD3 has three remedies: the target t
 on the target's action smooths away narrow peaks, and the actor moves less often than the critics.
 
 Paper: Fujimoto et al. 2018, https://arxiv.org/abs/1802.09477
-Beyond the paper: optional n-step returns, which like all uncorrected ones are a little off-policy, and other widths,
-batch size and step size. Noise is added to actions scaled to [-1, 1], so one setting suits any bounds.
+Departs from the paper: the widths, the batch size and the step size differ.
+Noise is added to actions scaled to [-1, 1], so one setting suits any bounds.
+Beyond the paper: optional n-step returns.
 
     python cleanrl/td3_continuous_action.py --env-id Hopper-v5
 """
@@ -47,7 +48,11 @@ from cleanrl.runtime import (
 @dataclass
 class Args(CommonArgs):
     env_id: Fixed[str] = "Hopper-v5"
-    """a Gymnasium id, or module:Name-v0 for your own env"""
+    """a Gymnasium id, playground/Name, or module:Name-v0 for your own env"""
+    total_timesteps: Count = 1_000_000
+    """the budget, in transitions summed over all envs"""
+    num_envs: Fixed[Count] = 1
+    """envs stepped side by side"""
     hidden_size: Fixed[Count] = 256
     """width of the hidden layers"""
     buffer_size: Fixed[Count] = 1_000_000
@@ -249,7 +254,7 @@ def train(args: Args) -> Path:
             if replay.added > args.learning_starts:
                 for number in run.due(every=1 / args.updates_per_step):
                     steps = replay.sample_sequences(args.batch_size, args.n_step)
-                    run.log(update(steps, trains_actor=number % args.policy_frequency == 0))
+                    run.log(update(steps, number % args.policy_frequency == 0))
             run.checkpoint()
     return run.folder
 

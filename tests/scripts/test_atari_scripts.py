@@ -102,6 +102,12 @@ def test_the_divergence_is_0_for_a_perfect_prediction_and_finite_for_empty_atoms
     assert divergence.tolist() == pytest.approx([0, 0.5 * math.log(2)], abs=1e-6)
 
 
+def test_rainbows_loss_weighs_each_divergence():
+    divergence, weight, atoms = torch.tensor([2.0, 4.0]), torch.tensor([1.0, 0.5]), torch.tensor([0.0, 3.0, 6.0])
+    loss, metrics = rainbow_atari.weighted_kl_loss(torch.zeros(2, 3), divergence, weight, atoms)
+    assert [loss, *metrics.values()] == pytest.approx([2, 2, 3, 0.75])
+
+
 def test_rainbow_learns_its_noise_and_prioritises_by_the_divergence():
     folder = train_tiny("rainbow_atari", env_id="tests.envs:Catch-v0")
     parts = checkpoint_of(folder)["parts"]
