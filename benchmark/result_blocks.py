@@ -20,7 +20,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from benchmark.speed.processes import read_trials
 from benchmark.speed.tables import TABLES, speed_chart
-from benchmark.verdicts import cleanrl_table, parity_table, precision_table, slm_lab_table, tally_table
+from benchmark.verdicts import cleanrl_table, not_run_table, parity_table, precision_table, slm_lab_table, tally_table
 from cleanrl.runtime.errors import BadInput, require
 from cleanrl.runtime.folder import path_component, write_whole
 from cleanrl.tools.report.audit import flag_state
@@ -39,7 +39,8 @@ FENCE_OR_BLOCK = re.compile(
     r"^```.*?^```|^<!-- results (?P<request>[^\n]*?) -->\n(?P<body>(?:(?!^<!-- results ).)*?^<!-- /results -->)?",
     re.M | re.S,
 )
-REQUEST = re.compile(r"(table|published|curves|slm-lab|tally|cleanrl|parity|precision) (\S+)((?: (?:env|script)=\S+)*)")
+KINDS = "table|published|curves|slm-lab|tally|not-run|cleanrl|parity|precision"
+REQUEST = re.compile(rf"({KINDS}) (\S+)((?: (?:env|script)=\S+)*)")
 FIGURE_PREFIX = "results-"
 MAX_FIGURE_BYTES = 150_000
 
@@ -68,7 +69,7 @@ class Rebuild:
             return self.speed_text(request.removeprefix("speed "), page)
         if not (parsed := REQUEST.fullmatch(request)):
             raise BadInput(
-                "Write table, published or curves, or slm-lab, tally, cleanrl, parity or precision. "
+                "Write table, published or curves, or slm-lab, tally, not-run, cleanrl, parity or precision. "
                 "Then a set, then env=ID or script=NAME if you wish."
             )
         kind, sets = parsed[1], parsed[2].split(",")
@@ -78,7 +79,7 @@ class Rebuild:
         verdicts = {"slm-lab": slm_lab_table, "cleanrl": cleanrl_table, "parity": parity_table}
         if table := {"table": results_table, "precision": precision_table, **verdicts}.get(kind):
             return f"{as_markdown(table(groups))}\n{provenance(groups)}"
-        if table := {"published": comparison_table, "tally": tally_table}.get(kind):
+        if table := {"published": comparison_table, "tally": tally_table, "not-run": not_run_table}.get(kind):
             return as_markdown(table(groups)).rstrip()
         name = path_component("-".join([*sets, *(name for names in wanted.values() for name in names)]))
         panels = curve_panels(groups, "steps")

@@ -10,7 +10,7 @@ from cleanrl.tools.report.estimates import difference_estimate, mean_estimate
 from cleanrl.tools.report.formats import Column, Table, estimate_text, number_text, short_text
 from cleanrl.tools.report.groups import Group, partition
 from cleanrl.tools.report.published import Comparison, comparisons
-from cleanrl.tools.report.reference import SLM_LAB, Published
+from cleanrl.tools.report.reference import SLM_LAB, Published, family_of, published_scores
 from cleanrl.tools.report.runs import OURS
 from cleanrl.tools.report.scores import LAST_100, MOVING_AVERAGE
 from cleanrl.tools.report.tables import ENV, SEEDS, STEPS, mean_steps
@@ -62,6 +62,21 @@ def tally_table(groups: Sequence[Group]) -> Table:
     columns = [ENV, *(Column(key, heading, number_text) for key, heading in counts.items())]
     columns.append(Column("not_run", "Not run" if any(row[-1] for row in rows) else None))
     return Table("tally", "", "", columns, rows)
+
+
+def not_run_table(groups: Sequence[Group]) -> Table:
+    """SLM-Lab's rows in every env family that have no result among the groups."""
+    run = {(row.env, row.algorithm) for row, _ in slm_lab_rows(groups) if row.group}
+    slm_lab = [row for row in published_scores() if row.source == SLM_LAB]
+    rows = []
+    for envs in partition(slm_lab, lambda row: (family_of(row.env), row.algorithm)):
+        done = [row.env for row in envs if (row.env, row.algorithm) in run]
+        if len(done) < len(envs):
+            missing = ", ".join(row.env for row in envs if row.env not in done)
+            which = "all" if not done else f"all but {', '.join(done)}" if 2 * len(done) < len(envs) else missing
+            rows.append((f"{family_of(envs[0].env)}.sh", envs[0].algorithm, len(envs), f"not run: {which}"))
+    columns = [Column("family", "Benchmark script"), Column("algorithm", "Algorithm")]
+    return Table("not-run", "", "", [*columns, Column("rows", "Rows", number_text), Column("status", "Status")], rows)
 
 
 def cleanrl_table(groups: Sequence[Group]) -> Table:

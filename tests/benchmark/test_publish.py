@@ -111,6 +111,24 @@ def test_slm_labs_rows_are_judged_by_its_measure_and_within_its_budget(capsys):
     assert "sac on CartPole-v1 took more than the row's 200,000 steps" in refusal(capsys, "docs")
 
 
+def test_rows_without_a_result_show_as_not_run_in_every_family():
+    for env, script in [
+        ("CartPole-v1", "ppo"),
+        ("Acrobot-v1", "ppo"),
+        ("CartPole-v1", "sarsa"),
+        ("CartPole-v1", "sac"),
+    ]:
+        write_run(100, env=env, name=script, script=script)
+    publish("add", "mine", "runs")
+    page = write_page("not-run mine")
+    publish("docs")
+    text = page.read_text()
+    assert "| classic.sh | ppo | 3 | not run: Pendulum-v1 |" in text
+    assert "| classic.sh | sac | 3 | not run: all but CartPole-v1 |" in text
+    assert "| atari.sh | ppo | 57 | not run: all |" in text and "| playground.sh | ppo | 54 | not run: all |" in text
+    assert "sarsa" not in text
+
+
 def test_cleanrl_s_rows_are_judged_by_the_last_episodes_at_no_more_than_its_steps(capsys):
     write_seeds([500, 490], name="ppo", script="ppo")
     write_run(488, name="dqn", script="dqn")
