@@ -26,6 +26,7 @@ nav:
       - Tuning: tuning.md
       - Clusters and several GPUs: cluster.md
       - Reports: reports.md
+      - Publishing results: publishing.md
       - The Hugging Face Hub: hub.md
       - Coming from CleanRL: from-cleanrl.md
   - Simulators:

@@ -13,10 +13,8 @@ from cleanrl.tools.scripts import import_script
 from tests.support import ROOT, SCRIPTS, TINY, as_flags, config_of, doc_blocks, doc_commands, train_with
 
 PAGES = ["README.md", *(page.relative_to(ROOT).as_posix() for page in sorted((ROOT / "docs").rglob("*.md")))]
-TESTED_WITH_THEIR_TOOL = {
-    f"docs/{name}.md"
-    for name in ("benchmarking", "cluster", "forking", "hub", "playground", "procgen", "reports", "results", "tuning")
-}
+TOOL_PAGES = ("benchmarking", "cluster", "forking", "hub", "playground", "procgen", "publishing", "reports", "tuning")
+TESTED_WITH_THEIR_TOOL = {f"docs/{name}.md" for name in TOOL_PAGES}
 
 
 def shortened(script, flags):

@@ -66,7 +66,7 @@ def train_ours(race: Race, seed: int, referee: Referee) -> None:
         log_episode(logs, step, seconds, episode)
         referee.episode(step, episode.score)
 
-    spec = Path(__file__).parent.parent / "specs" / f"{race.script}.toml"
+    spec = Path(__file__).parent.parent / "specs" / "races" / f"{race.script}.toml"
     with tempfile.TemporaryDirectory() as runs_dir, patch.object(Logs, "episode", watched):
         flags = [f"--spec={spec}", f"--env-id={race.env_id}", f"--seed={seed}", f"--runs-dir={runs_dir}"]
         with patch.object(sys, "argv", [race.script, *flags, "--device=cpu"]):
