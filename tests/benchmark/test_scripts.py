@@ -99,6 +99,15 @@ def test_the_comparisons_with_other_libraries_have_specs_of_their_own():
     assert [job.spec.origin.parent.name for job in jobs] == ["parity"] * 6
 
 
+def test_crossq_and_sac_are_compared_on_the_same_data_updates_and_step_sizes():
+    options = read_options(sweep_arguments("crossq_vs_sac"))
+    assert list(options.seeds) == [1, 2, 3]
+    crossq, sac = (job.settings for job in plan_jobs(options.experiments, [1]))
+    differences = {key for key in crossq.keys() & sac.keys() if crossq[key] != sac[key]}
+    assert differences == {"spec", "exp_name", "policy_frequency"}
+    assert (sac["env_id"], sac["total_timesteps"], sac["updates_per_step"]) == ("HalfCheetah-v5", 100_000, 1)
+
+
 def test_a_narrowed_and_shortened_benchmark_runs_from_any_folder():
     Path("a link").symlink_to(ROOT)
     options = "--algorithms ppo --env-ids CartPole-v1 --seeds 3 --total-timesteps 128 --num-envs 2 --num-steps 64"
