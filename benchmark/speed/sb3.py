@@ -41,8 +41,8 @@ def make_envs(work: Work, cores: int) -> Any:
     if work.script.endswith("atari"):
         gym.register_envs(importlib.import_module("ale_py"))
         # Its wrapper does the frame skipping, so the env must not.
-        options = {"env_kwargs": {"frameskip": 1}, "wrapper_kwargs": {"noop_max": 0}, "vec_env_cls": kind}
-        return VecFrameStack(make_atari_env(f"ale_py:{work.env_id}", work.num_envs, **options), 4)
+        options: dict[str, Any] = {"env_kwargs": {"frameskip": 1}, "wrapper_kwargs": {"noop_max": 0}}
+        return VecFrameStack(make_atari_env(f"ale_py:{work.env_id}", work.num_envs, vec_env_cls=kind, **options), 4)
     envs = make_vec_env(work.env_id, work.num_envs, vec_env_cls=kind)
     return VecNormalize(envs) if work.script == "ppo_continuous_action" else envs
 
