@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -55,6 +56,18 @@ def command(cluster, *words):
     return [sys.executable, "-m", "cleanrl", *words, "--ray-address", cluster.address]
 
 
+def configs_in(runs):
+    return list(Path(runs).glob("*__*/config.json"))
+
+
+def wait_until(process, condition, timeout=600):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
 def check_a_sweep_that_loses_a_node(cluster):
     gate = Path("gate").resolve()
     gate.touch()
@@ -65,18 +78,15 @@ def check_a_sweep_that_loses_a_node(cluster):
     sweep = command(cluster, "sweep", "mine.py", "--num-seeds", 3, *flags)
 
     cluster.tell("second")
-    process = start_process(sweep, env=cluster.environment)
-    for seed in (1, 2):
-        while (
-            not (folders := list(Path("runs").glob(f"*__{seed}__*/config.json")))
-            or config_of(folders[0].parent)["steps"] < 600
-        ):
-            assert process.poll() is None, process.communicate()
-            with pytest.raises(Exception, match="timed out"):
-                process.wait(0.2)
+    with Path("told").open("w") as stderr:
+        process = start_process(sweep, env=cluster.environment, stderr=stderr)
+    wait_until(process, lambda: [config_of(path.parent)["steps"] for path in configs_in("runs")] == [600, 600])
     cluster.tell("stop")
+    # A job outlives its node by a moment, which is enough to finish in if the gate is open.
+    wait_until(process, lambda: "lost its node" in Path("told").read_text())
     gate.unlink()
-    _, told = process.communicate(timeout=600)
+    process.communicate(timeout=600)
+    told = Path("told").read_text()
     assert process.returncode == 0, told
     assert told.count("lost its node. It continues on another from step 600.") == 1
     assert told.count(": finished in") == 3
@@ -99,11 +109,9 @@ def check_ctrl_c_on_a_shared_gpu(cluster):
     flags = tiny_flags("dqn", env_id="my_env:Gated-v0", total_timesteps=10**7)
     words = ["sweep", "mine.py", "--num-seeds", 2, "--runs-dir", "long", "--gpus-per-job", "1/2", *flags]
     process = start_process(command(cluster, *words), env=cluster.environment)
-    for seed in (1, 2):
-        while not (folders := list(Path("long").glob(f"*__{seed}__*"))):
-            with pytest.raises(Exception, match="timed out"):
-                process.wait(0.2)
-        wait_for_step(process, folders[0], 300)  # episodes arrive between checkpoints too
+    wait_until(process, lambda: len(configs_in("long")) == 2)
+    for path in configs_in("long"):
+        wait_for_step(process, path.parent, 300)  # episodes arrive between checkpoints too
     process.send_signal(signal.SIGINT)
     _, told = process.communicate(timeout=600)
     assert process.returncode == 130, told
