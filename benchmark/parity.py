@@ -1,4 +1,4 @@
-"""Train Stable-Baselines3 with the settings of benchmark/specs/parity, and store each run as a result file."""
+"""Train Stable-Baselines3 with the settings of one of our specs, and store each run as a result file."""
 
 import argparse
 import contextlib
@@ -26,7 +26,7 @@ from cleanrl.tools.report.result_files import result_name, result_text
 from cleanrl.tools.report.runs import LoggedRun, checked_curve, run_from_config
 
 SPECS = Path(__file__).parent / "specs" / "parity"
-SCRIPTS = ("ppo", "dqn", "sac_continuous_action", "td3_continuous_action")
+SCRIPTS = ("ppo", "dqn", "sac_continuous_action", "td3_continuous_action", "ddpg_continuous_action")
 
 
 def sb3_arguments(algorithm: str, args: Any) -> dict[str, Any]:
@@ -64,19 +64,23 @@ def sb3_arguments(algorithm: str, args: Any) -> dict[str, Any]:
             "exploration_initial_eps": args.start_e,
             "exploration_final_eps": args.end_e,
         }
-    require_only(updates_per_step=1 / args.num_envs)
+    updates = round(float(args.updates_per_step * args.num_envs), 9)
+    require(updates.is_integer(), "Stable-Baselines3 is compared only with a whole updates_per_step × num_envs.")
+    common["gradient_steps"] = int(updates)
     if algorithm == "sac":
         require_only(policy_lr=args.q_lr, policy_frequency=1, target_network_frequency=1, autotune=True)
         target_entropy = "auto" if args.target_entropy is None else args.target_entropy
         return common | {"learning_rate": args.q_lr, "ent_coef": f"auto_{args.alpha}", "target_entropy": target_entropy}
+    is_td3 = algorithm == "td3"
+    common["policy_kwargs"]["n_critics"] = 2 if is_td3 else 1
     zeros = np.zeros(gym.make(args.env_id).action_space.shape or ())
     return {
         **common,
         **same("learning_rate"),
         "policy_delay": args.policy_frequency,
         "action_noise": NormalActionNoise(zeros, zeros + args.exploration_noise),
-        "target_policy_noise": args.policy_noise,
-        "target_noise_clip": args.noise_clip,
+        "target_policy_noise": args.policy_noise if is_td3 else 0,
+        "target_noise_clip": args.noise_clip if is_td3 else 0,
     }
 
 
@@ -84,7 +88,9 @@ def train_sb3(script: str, args: Any, squared_error: bool) -> LoggedRun:
     algorithm, episodes, start = script.partition("_")[0], [], time.perf_counter()
     arguments = sb3_arguments(algorithm, args) | ({"max_grad_norm": math.inf} if squared_error else {})
     envs = make_vec_env(args.env_id, args.num_envs, args.seed)
-    model = getattr(sb3, algorithm.upper())("MlpPolicy", envs, device="cpu", **arguments)
+    # Their DDPG is their TD3 with one critic and no smoothing, and cannot delay the actor.
+    model_class = getattr(sb3, "TD3" if algorithm == "ddpg" else algorithm.upper())
+    model = model_class("MlpPolicy", envs, device="cpu", **arguments)
 
     def record(variables: dict[str, Any], _: object) -> bool:
         for info in variables["infos"]:
@@ -120,6 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("script", choices=SCRIPTS)
     parser.add_argument("env_id")
     parser.add_argument("--seeds", nargs="+", default=["1", "2", "3", "4"])
+    parser.add_argument("--specs", type=Path, default=SPECS, help="the folder that holds SCRIPT.toml")
     parser.add_argument("--runs-dir", type=Path, default=Path("runs"))
     parser.add_argument("--squared-error", action="store_true", help="DQN: our loss, for its Huber loss and clipping")
     options, flags = parser.parse_known_args(argv)
@@ -127,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_failure():
         require(options.script == "dqn" or not options.squared_error, "--squared-error is only for dqn.")
         args_class = importlib.import_module(f"cleanrl.{options.script}").Args
-        flags = [f"--spec={SPECS / options.script}.toml", f"--env-id={options.env_id}", *flags]
+        flags = [f"--spec={options.specs / options.script}.toml", f"--env-id={options.env_id}", *flags]
         for args in [parse(args_class, [*flags, f"--seed={seed}"]) for seed in options.seeds]:
             torch.set_num_threads(args.threads or 1)
             run = train_sb3(options.script, args, options.squared_error)

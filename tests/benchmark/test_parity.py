@@ -15,11 +15,13 @@ SHORT = {
     "dqn": "CartPole-v1 --learning-starts 200",
     "sac_continuous_action": "Pendulum-v1 --num-envs 1 --updates-per-step 1 --learning-starts 250",
     "td3_continuous_action": "Pendulum-v1 --num-envs 1 --updates-per-step 1 --learning-starts 250",
+    "ddpg_continuous_action": "Pendulum-v1 --num-envs 1 --updates-per-step 1 --learning-starts 250",
 }
 
 
 def train(script, *flags):
-    main([script, *SHORT[script].split(), "--total-timesteps", "256", "--seeds", "7", *flags])
+    specs = SPECS.parent if script.startswith("ddpg") else SPECS
+    main([script, *SHORT[script].split(), f"--specs={specs}", "--total-timesteps", "256", "--seeds", "7", *flags])
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -45,6 +47,15 @@ def test_ppo_s_minibatches_and_value_loss_are_converted():
     assert (arguments["n_steps"], arguments["batch_size"], arguments["vf_coef"]) == (128, 128, 0.25)
 
 
+@pytest.mark.parametrize(("algorithm", "critics", "smoothing"), [("td3", 2, 0.2), ("ddpg", 1, 0)])
+def test_the_specs_for_hopper_are_converted(algorithm, critics, smoothing):
+    script = f"{algorithm}_continuous_action"
+    flags = [f"--spec={SPECS.parent / script}.toml", "--env-id=Hopper-v5"]
+    arguments = sb3_arguments(algorithm, parse(importlib.import_module(f"cleanrl.{script}").Args, flags))
+    assert (arguments["gradient_steps"], arguments["n_steps"], arguments["policy_delay"]) == (2, 5, 2)
+    assert (arguments["policy_kwargs"]["n_critics"], arguments["target_policy_noise"]) == (critics, smoothing)
+
+
 @pytest.mark.parametrize(
     ("script", "flags", "message"),
     [
@@ -52,6 +63,7 @@ def test_ppo_s_minibatches_and_value_loss_are_converted():
         ("ppo", "--squared-error", "only for dqn"),
         ("dqn", "--train-frequency 2", "only with train_frequency = 8"),
         ("sac_continuous_action", "--policy-lr 0.1", "only with policy_lr = 0.003"),
+        ("td3_continuous_action", "--updates-per-step 0.5", "only with a whole updates_per_step × num_envs"),
     ],
 )
 def test_a_setting_that_they_could_not_share_is_refused(script, flags, message, capsys):
