@@ -366,12 +366,16 @@ class Run:
         if self.step > self.first_step or not self.was_finished:
             if self.unlogged:
                 self.write_metrics()
+            if not self.next_log_step:
+                notify("The run logged no update, so its agent may be untrained. Raise --total-timesteps.")
             if args.save_model and self.evaluated_step != self.step:
                 self.aside(self.evaluate)
             if args.capture_video and self.filmed_step != self.step:
                 self.aside(self.film)
             self.save(with_replay=args.keep_replay or replay_is_small(self.parts))
         else:
+            if "total_timesteps" in self.changed:
+                notify(f"--total-timesteps {args.total_timesteps} leaves no room for another iteration. Raise it.")
             save_model(self.folder, self.agent, self.step)
         self.config["status"] = "finished"
         write_config(self.folder, self.config)

@@ -140,6 +140,16 @@ def test_kept_replay_makes_an_extension_exact_and_dropped_replay_refills(capsys,
     assert checkpoint_of(dropped)["parts"]["critic_optimizer"]["steps"] == 2 * (256 - 64) / 4
 
 
+def test_an_extension_too_small_for_a_rollout_says_so(capsys):
+    folder = train_tiny("ppo")
+    steps = config_of(folder)["steps"]
+    train_with("ppo", "--resume", folder)
+    assert "Raise" not in capsys.readouterr().err
+    train_with("ppo", "--resume", folder, "--total-timesteps", steps + 1)
+    assert "no room for another iteration" in capsys.readouterr().err
+    assert config_of(folder)["steps"] == steps
+
+
 def test_an_override_takes_effect_and_is_recorded():
     folder = train_with("ppo", "--resume", crash_tiny("ppo", 192), "--learning-rate", 1e-30)
     assert config_of(folder)["changes"] == [{"step": 128, "setting": "learning_rate", "old": 1e-3, "new": 1e-30}]

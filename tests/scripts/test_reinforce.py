@@ -146,3 +146,10 @@ def test_a_budget_below_one_batch_is_refused():
 @pytest.mark.slow
 def test_learns_cartpole():
     assert last_100_mean(train_with("reinforce", "--total-timesteps", 100_000, "--compile", "off")) > 200
+
+
+def test_a_run_that_ends_before_its_first_update_says_so(capsys):
+    train_tiny("reinforce")
+    assert "untrained" not in capsys.readouterr().err
+    train_tiny("reinforce", total_timesteps=8, batch_size=8, num_envs=8)
+    assert "its agent may be untrained" in capsys.readouterr().err
