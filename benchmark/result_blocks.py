@@ -3,7 +3,7 @@
 <!-- results KIND SET[,SET] [env=ID[,ID]] [script=NAME[,NAME]] -->
 <!-- /results -->
 
-`speed TABLE` and `speed chart` come from benchmark/speed/measured.jsonl.
+`speed TABLE` and `speed chart` come from benchmark/speed/measured.jsonl, and `speed bf16` from measured-bf16.jsonl.
 """
 
 import hashlib
@@ -87,7 +87,10 @@ class Rebuild:
         return f"![Learning curves]({self.figure_link(name, data_digest(panels), draw, page)})"
 
     def speed_text(self, name: str, page: Path) -> str:
-        require(name == "chart" or name in TABLES, f"After speed, write one of: chart {' '.join(TABLES)}")
+        names = ["chart", "bf16", *TABLES]
+        require(name in names, f"After speed, write one of: {' '.join(names)}")
+        if name == "bf16":  # another processor's, so it is kept apart
+            return TABLES["steady"][1](read_trials(self.speed_file.with_stem("measured-bf16")))
         trials = read_trials(self.speed_file)
         if name != "chart":
             return TABLES[name][1](trials)
