@@ -39,7 +39,8 @@ def sb3_arguments(algorithm: str, args: Any) -> dict[str, Any]:
         for name, value in values.items():
             require(getattr(args, name) == value, f"Stable-Baselines3 is compared only with {name} = {value}.")
 
-    common = same("gamma", "seed") | {"policy_kwargs": {"net_arch": [args.hidden_size] * 2}}
+    networks: dict[str, Any] = {"net_arch": [args.hidden_size] * 2}
+    common = same("gamma", "seed") | {"policy_kwargs": networks}
     if algorithm == "ppo":
         require_only(anneal_lr=False, clip_vloss=False, target_kl=None, norm_obs=False, reward_scale=1)
         return {
@@ -72,7 +73,7 @@ def sb3_arguments(algorithm: str, args: Any) -> dict[str, Any]:
         target_entropy = "auto" if args.target_entropy is None else args.target_entropy
         return common | {"learning_rate": args.q_lr, "ent_coef": f"auto_{args.alpha}", "target_entropy": target_entropy}
     is_td3 = algorithm == "td3"
-    common["policy_kwargs"]["n_critics"] = 2 if is_td3 else 1
+    networks["n_critics"] = 2 if is_td3 else 1
     zeros = np.zeros(gym.make(args.env_id).action_space.shape or ())
     return {
         **common,
