@@ -19,9 +19,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 
 from cleanrl.runtime.errors import exit_on_failure, require
-from cleanrl.runtime.folder import write_whole
-from cleanrl.runtime.parsing import parse
-from cleanrl.runtime.record import git_state, hardware_summary, package_versions, plain_settings
+from cleanrl.runtime.files import write_whole
+from cleanrl.runtime.run.record import git_state, hardware_summary, package_versions
+from cleanrl.runtime.settings.parsing import parse
+from cleanrl.runtime.settings.stored import plain_settings
 from cleanrl.tools.report.result_files import result_name, result_text
 from cleanrl.tools.report.runs import LoggedRun, checked_curve, run_from_config
 

@@ -13,10 +13,10 @@ from contextlib import closing
 import torch
 
 from cleanrl.runtime import CommonArgs, Envs, make_playground, require, stack_steps
+from cleanrl.runtime.envs.extras import playground_module
+from cleanrl.runtime.envs.playground.loading import PLAYGROUND_PREFIX, load_playground, playground_registry
+from cleanrl.runtime.envs.stepping import Episode
 from cleanrl.runtime.errors import exit_on_failure
-from cleanrl.runtime.extras import playground_module
-from cleanrl.runtime.playground import PLAYGROUND_PREFIX, load_playground, playground_registry
-from cleanrl.runtime.stepping import Episode
 
 # Left on without the optimisations, the fusion emitters make one step of SwimmerSwimmer6 take minutes.
 QUICK_COMPILING = (

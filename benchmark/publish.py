@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmark.result_blocks import rebuild_docs
 from cleanrl.runtime.errors import BadInput, exit_on_failure, require
-from cleanrl.runtime.folder import write_whole
+from cleanrl.runtime.files import write_whole
 from cleanrl.tools.report.result_files import result_name, result_text
 from cleanrl.tools.report.runs import LoggedRun
 from cleanrl.tools.report.sources import Skipped, read_sources

@@ -22,7 +22,7 @@ from benchmark.speed.processes import read_trials
 from benchmark.speed.tables import TABLES, speed_chart
 from benchmark.verdicts import cleanrl_table, not_run_table, parity_table, precision_table, slm_lab_table, tally_table
 from cleanrl.runtime.errors import BadInput, require
-from cleanrl.runtime.folder import path_component, write_whole
+from cleanrl.runtime.files import path_component, write_whole
 from cleanrl.tools.report.audit import flag_state
 from cleanrl.tools.report.curves import curve_panels
 from cleanrl.tools.report.estimates import mean_estimate

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 import tyro
 
-from cleanrl.runtime.device import allowed_cores
+from cleanrl.runtime.compute.cores import allowed_cores
 from cleanrl.runtime.errors import Failure, exit_on_failure, notify, require
-from cleanrl.runtime.record import hardware_summary
+from cleanrl.runtime.run.record import hardware_summary
 
 # Short games, since the times are read from the rows of episodes.csv.
 GAMES = ["--env-id", "ALE/Pong-v5", "--max-episode-frames", "512", "--threads", "1"]

@@ -5,7 +5,7 @@ import sys
 from huggingface_hub import HfApi
 
 from cleanrl.runtime.errors import exit_on_failure
-from cleanrl.runtime.upload import hub_address, talking_to_hub
+from cleanrl.runtime.sharing.upload import hub_address, talking_to_hub
 
 if __name__ == "__main__":
     with exit_on_failure():

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from cleanrl.runtime import parse
-from cleanrl.runtime.flags import flag_kinds
-from cleanrl.runtime.parsing import read_flags
+from cleanrl.runtime.settings.flags import flag_kinds
+from cleanrl.runtime.settings.parsing import read_flags
 from cleanrl.tools import cli
 from cleanrl.tools.scripts import import_script
 from tests.support import ROOT, SCRIPTS, TINY, as_flags, config_of, doc_blocks, doc_commands, train_with

@@ -17,7 +17,7 @@ from benchmark.speed.tables import TABLES
 from benchmark.speed.tables import median_and_range as median_and_range
 from benchmark.speed.works import WORKS
 from cleanrl.runtime.errors import exit_on_failure, notify, require
-from cleanrl.runtime.record import hardware_summary
+from cleanrl.runtime.run.record import hardware_summary
 
 SIDES = ("sb3", "sbx", "ours", "ours-fp32", "simulator")
 

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from benchmark.speed.works import BUDGET, WORKS, Stopwatch
 from cleanrl.runtime import Run
-from cleanrl.runtime.parsing import spare_garbage_collector
+from cleanrl.runtime.settings.parsing import spare_garbage_collector
 
 
 def time_script(name: str, seconds: float, device: str = "cpu", precision: str = "auto") -> None:

@@ -58,7 +58,7 @@ class Referee:
 
 def train_ours(race: Race, seed: int, referee: Referee) -> None:
     from cleanrl.runtime import main
-    from cleanrl.runtime.logs import Logs
+    from cleanrl.runtime.run.logs import Logs
 
     script, log_episode = importlib.import_module(f"cleanrl.{race.script}"), Logs.episode
 

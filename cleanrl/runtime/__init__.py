@@ -1,22 +1,42 @@
-"""What the scripts import: everything that does not decide what is learned."""
+"""What the scripts import: everything that does not decide what is learned.
 
-from cleanrl.runtime.actors import Actors
-from cleanrl.runtime.atari import make_atari
-from cleanrl.runtime.envs import Envs, Step, stack_steps
-from cleanrl.runtime.errors import BadInput, require
-from cleanrl.runtime.flags import CommonArgs, Count, Fixed, Fraction, Natural, NonNegative, Positive, PositiveFraction
-from cleanrl.runtime.frames import FrameReplay
-from cleanrl.runtime.logs import Metrics
-from cleanrl.runtime.optim import Adam, RMSprop, gradient_step, set_learning_rate
-from cleanrl.runtime.parsing import main, parse
-from cleanrl.runtime.priorities import SumTree
-from cleanrl.runtime.privileged import PrivilegedBox, make_playground
-from cleanrl.runtime.procgen import make_procgen
-from cleanrl.runtime.protocols import ProtocolName, fill_in_protocol
-from cleanrl.runtime.ranks import join_ranks, mean_over_ranks, rank_count, shared_run
-from cleanrl.runtime.replay import Replay
-from cleanrl.runtime.run import Run
-from cleanrl.runtime.simulators import action_bounds, flatten_observations, make_gym
+Each name is loaded when it is first used, so a tool that only reads files does not wait for PyTorch.
+"""
+
+import ast
+import functools
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cleanrl.runtime.compute.optim import Adam, RMSprop, gradient_step, set_learning_rate
+    from cleanrl.runtime.distributed.actors import Actors
+    from cleanrl.runtime.distributed.ranks import join_ranks, mean_over_ranks, rank_count, shared_run
+    from cleanrl.runtime.envs.atari import make_atari
+    from cleanrl.runtime.envs.envs import Envs, Step, stack_steps
+    from cleanrl.runtime.envs.playground.privileged import PrivilegedBox, make_playground
+    from cleanrl.runtime.envs.procgen import make_procgen
+    from cleanrl.runtime.envs.simulators import action_bounds, flatten_observations, make_gym
+    from cleanrl.runtime.errors import BadInput, require
+    from cleanrl.runtime.replay.frames import FrameReplay
+    from cleanrl.runtime.replay.priorities import SumTree
+    from cleanrl.runtime.replay.transitions import Replay
+    from cleanrl.runtime.run.logs import Metrics
+    from cleanrl.runtime.run.run import Run
+    from cleanrl.runtime.settings.flags import (
+        CommonArgs,
+        Count,
+        Fixed,
+        Fraction,
+        Natural,
+        NonNegative,
+        Positive,
+        PositiveFraction,
+    )
+    from cleanrl.runtime.settings.parsing import main, parse
+    from cleanrl.runtime.settings.protocols import ProtocolName, fill_in_protocol
 
 __all__ = [
     "Actors",
@@ -58,3 +78,23 @@ __all__ = [
     "shared_run",
     "stack_steps",
 ]
+
+
+@functools.cache
+def _homes() -> dict[str, str]:
+    """The module of each name, read from the imports above so that they are the only list of them."""
+    imports = [node for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
+    return {alias.name: str(node.module) for node in imports for alias in node.names}
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        globals()[name] = getattr(importlib.import_module(_homes()[name]), name)
+        return globals()[name]
+    if importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

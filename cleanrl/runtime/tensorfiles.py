@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from cleanrl.runtime.errors import BadInput, Failure, require
-from cleanrl.runtime.folder import FORMAT_VERSION, check_format, write_whole
+from cleanrl.runtime.files import FORMAT_VERSION, check_format, write_whole
 
 
 def loadable(value: Any) -> Any:

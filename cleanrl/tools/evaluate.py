@@ -15,15 +15,15 @@ import torch
 import tyro
 
 from cleanrl.runtime import BadInput, ProtocolName, require
-from cleanrl.runtime.device import choose_device
-from cleanrl.runtime.flags import refuse_secrets
-from cleanrl.runtime.folder import path_component
-from cleanrl.runtime.parsing import convert_dict
-from cleanrl.runtime.playing import evaluate_agent, record_video, render_without_screen, require_rendering
-from cleanrl.runtime.protocols import ATARI_PROTOCOLS
+from cleanrl.runtime.compute.device import choose_device
+from cleanrl.runtime.files import path_component
+from cleanrl.runtime.run.playing import evaluate_agent, record_video, render_without_screen, require_rendering
 from cleanrl.runtime.seeding import derive_seed
-from cleanrl.runtime.specs import field_name
-from cleanrl.runtime.tracking import Tracker, require_wandb_login
+from cleanrl.runtime.settings.flags import refuse_secrets
+from cleanrl.runtime.settings.parsing import convert_dict
+from cleanrl.runtime.settings.protocols import ATARI_PROTOCOLS
+from cleanrl.runtime.settings.specs import field_name
+from cleanrl.runtime.sharing.tracking import Tracker, require_wandb_login
 from cleanrl.tools.loading import LoadedRun, load_run
 
 MAX_EPISODES = 1_000_000

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
-from cleanrl.runtime.card import printable_line, summarize_run
 from cleanrl.runtime.errors import BadInput, Failure, did_you_mean, require
-from cleanrl.runtime.folder import lock_folder, write_whole
-from cleanrl.runtime.upload import HubAddress, HubRepository, hub_address, push_runs, talking_to_hub
+from cleanrl.runtime.files import write_whole
+from cleanrl.runtime.run.folder import lock_folder
+from cleanrl.runtime.sharing.card import printable_line, summarize_run
+from cleanrl.runtime.sharing.upload import HubAddress, HubRepository, hub_address, push_runs, talking_to_hub
 
 
 def main(argv: Sequence[str]) -> None:

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from cleanrl.runtime import BadInput, CommonArgs, Envs
+from cleanrl.runtime.envs.simulators import refuse_env_inside
 from cleanrl.runtime.errors import did_you_mean, notify, require
-from cleanrl.runtime.flags import flag_kinds
-from cleanrl.runtime.folder import read_config
-from cleanrl.runtime.parsing import build_args, convert_value, stored_values
-from cleanrl.runtime.playing import with_settings
-from cleanrl.runtime.record import shipped_script, source_hash
 from cleanrl.runtime.seeding import separate_randomness
-from cleanrl.runtime.simulators import refuse_env_inside
+from cleanrl.runtime.settings.flags import flag_kinds, with_settings
+from cleanrl.runtime.settings.parsing import build_args, convert_value, stored_values
+from cleanrl.runtime.settings.source import shipped_script, source_hash
+from cleanrl.runtime.settings.stored import read_config
 from cleanrl.runtime.tensorfiles import load_model
 from cleanrl.tools.scripts import find_script, import_script
 

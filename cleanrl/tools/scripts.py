@@ -9,7 +9,7 @@ from types import ModuleType
 
 import cleanrl
 from cleanrl.runtime.errors import BadInput, did_you_mean, require
-from cleanrl.runtime.record import shipped_script
+from cleanrl.runtime.settings.source import shipped_script
 
 SCRIPT_NAMES = ("Args", "make_env", "Agent", "train")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmark.parity import SCRIPTS, SPECS, main, sb3_arguments
-from cleanrl.runtime.parsing import parse
+from cleanrl.runtime.settings.parsing import parse
 from cleanrl.tools.report.result_files import read_result
 from tests.tools.report.made_up import scores_in
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cleanrl.runtime.specs import read_toml
+from cleanrl.runtime.settings.specs import read_toml
 from cleanrl.tools.sweep.options import read_options
 from cleanrl.tools.sweep.planning import plan_jobs
 from tests.support import ROOT, SCRIPTS, config_of, doc_commands, edited_copy, run_process

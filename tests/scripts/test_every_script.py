@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from cleanrl.runtime import Adam, BadInput, Envs, parse
-from cleanrl.runtime.flags import flag_kinds, flag_name
-from cleanrl.runtime.specs import read_spec
+from cleanrl.runtime.settings.flags import flag_kinds, flag_name
+from cleanrl.runtime.settings.specs import read_spec
 from cleanrl.tools.loading import load_run
 from cleanrl.tools.scripts import import_script
 from tests.support import (
@@ -104,7 +104,7 @@ def test_resuming_after_crashes_and_evaluating_on_the_way_change_nothing(script)
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_finished_run_can_be_extended_and_goes_on_learning(script, monkeypatch):
-    monkeypatch.setattr("cleanrl.runtime.checkpoint.SMALL_REPLAY_BYTES", 0)
+    monkeypatch.setattr("cleanrl.runtime.run.checkpoint.SMALL_REPLAY_BYTES", 0)
     folder = train_tiny(script, total_timesteps=128)
     before, episodes = weights_of(folder), episodes_of(folder)
     train_with(script, "--resume", folder, "--total-timesteps", 256)

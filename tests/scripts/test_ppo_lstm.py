@@ -3,7 +3,7 @@ import torch
 
 from cleanrl import ppo_atari_lstm as lstm
 from cleanrl.runtime import BadInput, Envs, Run
-from cleanrl.runtime.playing import evaluate_agent
+from cleanrl.runtime.run.playing import evaluate_agent
 from tests.support import checkpoint_of, crash_tiny, scalars_of, train_tiny, train_with
 
 

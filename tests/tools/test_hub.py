@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 import pytest
 import yaml
 
-from cleanrl.runtime import upload
-from cleanrl.runtime.card import CARD_MARK
 from cleanrl.runtime.errors import BadInput, Failure
-from cleanrl.runtime.folder import lock_folder
+from cleanrl.runtime.run.folder import lock_folder
+from cleanrl.runtime.sharing import upload
+from cleanrl.runtime.sharing.card import CARD_MARK
 from cleanrl.tools import cli
 from cleanrl.tools.hub import fetch
 from tests.hub_server import TOKEN, Repository, loopback_hub

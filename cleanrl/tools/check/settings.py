@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from cleanrl.runtime.flags import OPERATIONAL_FLAGS, CommonArgs
+from cleanrl.runtime.settings.flags import OPERATIONAL_FLAGS, CommonArgs
 
 NUM_ENVS = 8
 BATCH_SIZE = 64

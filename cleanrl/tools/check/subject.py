@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import torch
 
-from cleanrl.runtime.envs import Envs
+from cleanrl.runtime.envs.envs import Envs
 from cleanrl.runtime.errors import BadInput, Failure, Interrupted, require
-from cleanrl.runtime.flags import CommonArgs, flag_name
-from cleanrl.runtime.playing import evaluate_agent
+from cleanrl.runtime.run.playing import evaluate_agent
+from cleanrl.runtime.settings.flags import CommonArgs, flag_name
 from cleanrl.runtime.tensorfiles import load_model
 from cleanrl.tools.check.settings import QUIET, quick_settings
 from cleanrl.tools.check.tasks import Cues, Family, Record, Task

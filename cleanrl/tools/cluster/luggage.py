@@ -45,5 +45,5 @@ def imports_of(source: bytes) -> set[str]:
 
 @functools.cache
 def runtime_digest() -> str:
-    sources = sorted(Path(cleanrl.runtime.__file__).parent.glob("*.py"))
+    sources = sorted(Path(cleanrl.runtime.__file__).parent.rglob("*.py"))
     return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in sources).encode()).hexdigest()

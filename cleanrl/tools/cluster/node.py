@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from cleanrl.runtime.folder import path_component
+from cleanrl.runtime.files import path_component
 from cleanrl.tools.cluster.luggage import runtime_digest
 from cleanrl.tools.cluster.transfer import Listing, checkpoint_version, list_files, place_in, read_piece, take_snapshot
 from cleanrl.tools.sweep.planning import Job, stored_config

@@ -6,10 +6,10 @@ from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cleanrl.runtime.distributed.ray_cluster import joined_ray
 from cleanrl.runtime.errors import require
-from cleanrl.runtime.flags import FlagKind
-from cleanrl.runtime.parsing import convert_value
-from cleanrl.runtime.ray_cluster import joined_ray
+from cleanrl.runtime.settings.flags import FlagKind
+from cleanrl.runtime.settings.parsing import convert_value
 
 
 class Cluster(NamedTuple):

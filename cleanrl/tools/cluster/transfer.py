@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from cleanrl.runtime.errors import Failure
-from cleanrl.runtime.folder import write_whole
+from cleanrl.runtime.files import write_whole
 
 PIECE_BYTES = 16_000_000
 # A checkpoint refers to the other files, and the config says that there is a checkpoint, or that the run has finished.

@@ -14,8 +14,9 @@ from typing import Any
 import ray
 
 from cleanrl.runtime.errors import Failure, notify
-from cleanrl.runtime.folder import create_folder, lock_folder, write_whole
-from cleanrl.runtime.record import git_state
+from cleanrl.runtime.files import write_whole
+from cleanrl.runtime.run.folder import create_folder, lock_folder
+from cleanrl.runtime.run.record import git_state
 from cleanrl.tools.cluster import transfer
 from cleanrl.tools.cluster.luggage import own_modules, runtime_digest
 from cleanrl.tools.cluster.node import News, NodeJob

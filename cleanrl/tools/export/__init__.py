@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cleanrl.runtime.errors import BadInput, require
-from cleanrl.runtime.folder import write_whole
+from cleanrl.runtime.files import write_whole
 from cleanrl.tools.export.layout import EXPORT_MARK, exported_source
 from cleanrl.tools.scripts import find_script
 

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 from typing import Any
 
-from cleanrl.runtime.flags import flag_kinds
-from cleanrl.runtime.parsing import convert_value
-from cleanrl.runtime.record import shipped_script
-from cleanrl.runtime.specs import read_spec
+from cleanrl.runtime.settings.flags import flag_kinds
+from cleanrl.runtime.settings.parsing import convert_value
+from cleanrl.runtime.settings.source import shipped_script
+from cleanrl.runtime.settings.specs import read_spec
 from cleanrl.tools.report.reference import benchmark_folder
 from cleanrl.tools.report.runs import OURS, LoggedRun, value_text
 from cleanrl.tools.scripts import import_script

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cleanrl.runtime.errors import BadInput, did_you_mean, notify, require
-from cleanrl.runtime.flags import FlagKind
-from cleanrl.runtime.logs import SCORE_WINDOW
-from cleanrl.runtime.parsing import convert_value
+from cleanrl.runtime.files import SCORE_WINDOW
+from cleanrl.runtime.settings.flags import FlagKind
+from cleanrl.runtime.settings.parsing import convert_value
 from cleanrl.tools.report.across_envs import aggregate_table, find_suites, improvement_table, profile_panels
 from cleanrl.tools.report.audit import flag_departures, flag_state
 from cleanrl.tools.report.curves import curve_panels, plotted_data

@@ -14,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import CRC_TABLE, masked_crc32c
 
 from cleanrl.runtime.errors import require
-from cleanrl.runtime.parsing import json_or_text
+from cleanrl.runtime.settings.parsing import json_or_text
 from cleanrl.tools.report.other_libraries import NO_RETURNS, RETURN_TAGS, foreign_run
 from cleanrl.tools.report.runs import MAX_LOG_BYTES, LoggedRun, checked_curve
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cleanrl.runtime.errors import did_you_mean, require
-from cleanrl.runtime.parsing import json_or_text
-from cleanrl.runtime.specs import field_name
+from cleanrl.runtime.settings.parsing import json_or_text
+from cleanrl.runtime.settings.specs import field_name
 from cleanrl.tools.report.audit import change_text
 from cleanrl.tools.report.other_libraries import FINISHED_FRACTION
 from cleanrl.tools.report.runs import OURS, LoggedRun, value_text

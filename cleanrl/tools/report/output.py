@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from cleanrl.runtime.errors import BadInput, require
-from cleanrl.runtime.folder import write_whole
+from cleanrl.runtime.files import write_whole
 from cleanrl.tools.report.figures import figure_bytes
 from cleanrl.tools.report.formats import Table, as_csv, as_latex, as_markdown, markdown_text
 

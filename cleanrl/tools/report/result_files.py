@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from cleanrl.runtime.errors import require
-from cleanrl.runtime.folder import MAX_CONFIG_BYTES, path_component
-from cleanrl.runtime.logs import SCORE_WINDOW
+from cleanrl.runtime.files import SCORE_WINDOW, path_component
+from cleanrl.runtime.settings.stored import MAX_CONFIG_BYTES
 from cleanrl.tools.report.runs import OURS, LoggedRun, checked_curve, run_from_config
 from cleanrl.tools.report.scores import thinned_curve
 

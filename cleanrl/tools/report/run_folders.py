@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cleanrl.runtime.errors import BadInput, require
-from cleanrl.runtime.folder import read_config
+from cleanrl.runtime.settings.stored import read_config
 from cleanrl.tools.report.runs import MAX_EPISODE_FILE_BYTES, Curve, LoggedRun, checked_curve, run_from_config
 
 CURVE_COLUMNS = ("global_step", "return", "seconds")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cleanrl.runtime.errors import require
-from cleanrl.runtime.flags import OPERATIONAL_FLAGS
+from cleanrl.runtime.settings.flags import OPERATIONAL_FLAGS
 from cleanrl.tools.report.reference import algorithm_of
 
 OURS = "onefile-rl"

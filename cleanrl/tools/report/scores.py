@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cleanrl.runtime.logs import SCORE_WINDOW
+from cleanrl.runtime.files import SCORE_WINDOW
 from cleanrl.tools.report.reference import family_of
 from cleanrl.tools.report.runs import Curve, LoggedRun
 

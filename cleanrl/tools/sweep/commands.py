@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cleanrl.runtime.errors import BadInput, require
-from cleanrl.runtime.record import source_hash
+from cleanrl.runtime.settings.source import source_hash
 from cleanrl.tools.scripts import find_script, import_script
 
 MAX_FROZEN_BYTES = 10_000_000

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cleanrl.runtime.errors import BadInput, did_you_mean, require
-from cleanrl.runtime.flags import FlagKind, flag_name
-from cleanrl.runtime.parsing import convert_value
-from cleanrl.runtime.specs import field_name
+from cleanrl.runtime.settings.flags import FlagKind, flag_name
+from cleanrl.runtime.settings.parsing import convert_value
+from cleanrl.runtime.settings.specs import field_name
 from cleanrl.tools.cluster.options import Cluster, add_cluster_options, take_cluster_options
 from cleanrl.tools.sweep.commands import Command, read_command, script_command, split_words
 from cleanrl.tools.sweep.planning import Experiment

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cleanrl.runtime.errors import BadInput, notify, require
-from cleanrl.runtime.flags import OPERATIONAL_FLAGS, flag_name
-from cleanrl.runtime.folder import path_component, read_config
-from cleanrl.runtime.parsing import parse
-from cleanrl.runtime.record import plain_settings
-from cleanrl.runtime.specs import field_name
+from cleanrl.runtime.files import path_component
+from cleanrl.runtime.settings.flags import OPERATIONAL_FLAGS, flag_name
+from cleanrl.runtime.settings.parsing import parse
+from cleanrl.runtime.settings.specs import field_name
+from cleanrl.runtime.settings.stored import plain_settings, read_config
 from cleanrl.tools.sweep.commands import Command, FrozenFile, freeze
 
 MAX_JOBS = 10_000

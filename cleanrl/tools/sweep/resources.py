@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from cleanrl.runtime.device import allowed_cores, available_cores
+from cleanrl.runtime.compute.cores import allowed_cores, available_cores
 from cleanrl.runtime.errors import notify, require
 from cleanrl.tools.cluster.options import Cluster
 from cleanrl.tools.sweep.planning import Job

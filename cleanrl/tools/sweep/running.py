@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import filelock
 from tqdm import tqdm
 
-from cleanrl.runtime.card import printable_line
 from cleanrl.runtime.errors import BadInput, Failure, Interrupted, notify
-from cleanrl.runtime.folder import write_whole
-from cleanrl.runtime.record import git_state
+from cleanrl.runtime.files import write_whole
+from cleanrl.runtime.run.record import git_state
+from cleanrl.runtime.sharing.card import printable_line
 from cleanrl.tools.sweep.planning import Job, stored_config
 from cleanrl.tools.sweep.processes import ProcessGroup
 from cleanrl.tools.sweep.resources import Shares, limited_environment, takes_any_gpu, thread_flags

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from optuna.trial import FrozenTrial, TrialState
 
 from cleanrl.runtime.errors import Failure, notify, require
-from cleanrl.runtime.folder import write_whole
+from cleanrl.runtime.files import write_whole
 from cleanrl.tools.report.figures import styled
 from cleanrl.tools.report.formats import Column, Table, as_csv, estimate_text, number_text
 from cleanrl.tools.sweep.commands import freeze

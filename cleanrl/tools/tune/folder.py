@@ -10,11 +10,12 @@ from typing import Any
 
 import filelock
 
-from cleanrl.runtime.card import printable_line
+from cleanrl.runtime.envs.simulators import refuse_env_inside
 from cleanrl.runtime.errors import BadInput, notify, require
-from cleanrl.runtime.folder import MAX_CONFIG_BYTES, path_component, write_whole
-from cleanrl.runtime.record import package_versions
-from cleanrl.runtime.simulators import refuse_env_inside
+from cleanrl.runtime.files import path_component, write_whole
+from cleanrl.runtime.run.record import package_versions
+from cleanrl.runtime.settings.stored import MAX_CONFIG_BYTES
+from cleanrl.runtime.sharing.card import printable_line
 from cleanrl.tools.sweep.planning import deciding, short_hash
 from cleanrl.tools.sweep.running import SECONDS_TO_SAVE
 from cleanrl.tools.tune.problem import Problem

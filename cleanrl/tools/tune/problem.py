@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from cleanrl.runtime.device import choose_device
+from cleanrl.runtime.compute.device import choose_device
 from cleanrl.runtime.errors import BadInput, notify, require
-from cleanrl.runtime.flags import FlagKind, flag_kinds, flag_name
-from cleanrl.runtime.parsing import parse, read_flags, spec_values
-from cleanrl.runtime.playing import with_settings
-from cleanrl.runtime.specs import read_spec
+from cleanrl.runtime.settings.flags import FlagKind, flag_kinds, flag_name, with_settings
+from cleanrl.runtime.settings.parsing import parse, read_flags, spec_values
+from cleanrl.runtime.settings.specs import read_spec
 from cleanrl.tools.scripts import import_script
 from cleanrl.tools.sweep.commands import Command, script_command
 from cleanrl.tools.sweep.planning import Job, Planner, deciding, job_label, run_prefix, short_hash, stored_config

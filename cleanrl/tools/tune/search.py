@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from cleanrl.runtime.card import printable_line
 from cleanrl.runtime.errors import Interrupted, notify
+from cleanrl.runtime.sharing.card import printable_line
 from cleanrl.tools.report.formats import number_text
 from cleanrl.tools.sweep.running import LocalWorkers, noted_signals
 from cleanrl.tools.tune.folder import StudyFolder

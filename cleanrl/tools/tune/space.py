@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cleanrl.runtime.errors import BadInput, did_you_mean, require
-from cleanrl.runtime.flags import FlagKind, check_value, flag_name, refuse_secrets
-from cleanrl.runtime.parsing import convert_value
-from cleanrl.runtime.specs import known_values, read_toml
+from cleanrl.runtime.settings.flags import FlagKind, check_value, flag_name, refuse_secrets
+from cleanrl.runtime.settings.parsing import convert_value
+from cleanrl.runtime.settings.specs import known_values, read_toml
 from cleanrl.tools.sweep.planning import IGNORED_FLAGS
 
 FORMS = ("log", "linear", "integer", "choice")

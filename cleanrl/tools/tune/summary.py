@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from cleanrl.runtime.errors import Failure
-from cleanrl.runtime.folder import write_whole
+from cleanrl.runtime.files import write_whole
 from cleanrl.tools.report.estimates import Estimate, difference_estimate, mean_estimate
 from cleanrl.tools.report.figures import figure_bytes
 from cleanrl.tools.report.formats import (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cleanrl.runtime.folder import path_component
+from cleanrl.runtime.files import path_component
 from cleanrl.tools.report import main
 
 

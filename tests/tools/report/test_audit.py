@@ -7,7 +7,7 @@ import pytest
 
 from cleanrl.runtime import parse
 from cleanrl.runtime.errors import BadInput
-from cleanrl.runtime.record import plain_settings
+from cleanrl.runtime.settings.stored import plain_settings
 from cleanrl.tools.report import audit
 from cleanrl.tools.scripts import import_script
 from tests.tools.report.made_up import left_out, report, rows_of, scores_in, write_run, write_seeds

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from cleanrl.runtime import device
+from cleanrl.runtime.compute import cores as core_counts
 from cleanrl.tools import cli
 from cleanrl.tools.sweep import resources
 
@@ -29,7 +29,7 @@ def machine(monkeypatch):
     def set_up(cores, gpus=0):
         monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        for module in (device, resources):
+        for module in (core_counts, resources):
             monkeypatch.setattr(module, "allowed_cores", lambda: cores)
         monkeypatch.setattr(resources.torch.cuda, "device_count", lambda: gpus)
 

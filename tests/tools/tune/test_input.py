@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from cleanrl.runtime import parse
-from cleanrl.runtime.flags import flag_kinds
+from cleanrl.runtime.settings.flags import flag_kinds
 from cleanrl.tools.scripts import import_script
 from cleanrl.tools.tune import problem as problem_module
 from cleanrl.tools.tune.best_spec import spec_text

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cleanrl.runtime.folder import read_config, write_config
 from cleanrl.runtime.seeding import derive_seed, random_state, separate_randomness
+from cleanrl.runtime.settings.stored import read_config, write_config
 from cleanrl.runtime.tensorfiles import load_tensors, save_tensors
 
 

@@ -17,8 +17,8 @@ from ray import tune
 from ray.tune.schedulers.pb2 import PB2
 from ray.tune.search import BasicVariantGenerator
 
+from cleanrl.runtime.distributed.local_ray import changed_environment, users_home
 from cleanrl.runtime.errors import Failure, Interrupted
-from cleanrl.runtime.local_ray import changed_environment, users_home
 from cleanrl.runtime.seeding import derive_seed, seed_globals
 from cleanrl.tools.sweep.running import noted_signals
 from cleanrl.tools.tune.pb2.population import Population, Segment

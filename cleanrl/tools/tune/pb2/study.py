@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from cleanrl.runtime.card import printable_line
+from cleanrl.runtime.distributed.local_ray import local_ray, require_ray
 from cleanrl.runtime.errors import Failure, notify, require
-from cleanrl.runtime.folder import read_config, write_whole
-from cleanrl.runtime.local_ray import local_ray, require_ray
+from cleanrl.runtime.files import write_whole
 from cleanrl.runtime.seeding import derive_seed
+from cleanrl.runtime.settings.stored import read_config
+from cleanrl.runtime.sharing.card import printable_line
 from cleanrl.tools.report.figures import styled
 from cleanrl.tools.report.formats import Column, Table, as_csv, number_text
 from cleanrl.tools.tune.folder import StudyFolder

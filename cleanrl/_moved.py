@@ -1,0 +1,103 @@
+"""The module paths of earlier releases, which still import. Each looks a name up in the modules that took it over."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
+from typing import Any
+
+MOVED: dict[str, list[str]] = {}
+
+
+def record_moves(package: str, moves: dict[str, str]) -> None:
+    """`moves` gives each old module its present homes, separated by spaces. All are named from `package` down."""
+    MOVED.update({f"{package}.{old}": [f"{package}.{new}" for new in homes.split()] for old, homes in moves.items()})
+
+
+def home_of(old_module: str, name: str) -> ModuleType:
+    for home in map(importlib.import_module, [] if name.startswith("__") else MOVED[old_module]):
+        if name in vars(home):
+            return home
+    raise AttributeError(f"module {old_module!r} has no attribute {name!r}")
+
+
+def moved_names(module: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a module that still exists, but has handed names on."""
+    return lambda name: getattr(home_of(module, name), name)
+
+
+class MovedModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            homes = map(importlib.import_module, MOVED[self.__name__])
+            return [name for home in homes for name in vars(home) if not name.startswith("_")]
+        return getattr(home_of(self.__name__, name), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("__") or f"{self.__name__}.{name}" in MOVED or not hasattr(self, name)
+        vars(self if is_own else home_of(self.__name__, name))[name] = value
+
+
+class MovedModules:
+    """Python asks this last, so only about modules that have no file."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        is_package = any(other.startswith(f"{name}.") for other in MOVED) if name in MOVED else False
+        return ModuleSpec(name, self, is_package=is_package) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return MovedModule(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+    def get_code(self, name: str) -> CodeType:
+        """What `python -m` runs."""
+        source = f"__import__('runpy').run_module({MOVED[name][0]!r}, run_name='__main__', alter_sys=True)"
+        return compile(source, name, "exec")
+
+
+sys.meta_path.append(MovedModules())
+
+record_moves(
+    "cleanrl.runtime",
+    {
+        "actors": "distributed.actors",
+        "atari": "envs.atari",
+        "card": "sharing.card",
+        "checkpoint": "run.checkpoint",
+        "compiling": "compute.compiling",
+        "device": "compute.device compute.cores",
+        "envs": "envs.envs",
+        "extras": "envs.extras",
+        "flags": "settings.flags",
+        "folder": "files settings.stored run.folder",
+        "frames": "replay.frames",
+        "layers": "compute.layers",
+        "local_ray": "distributed.local_ray",
+        "logs": "run.logs",
+        "mjx_stepping": "envs.playground.stepping",
+        "optim": "compute.optim",
+        "parsing": "settings.parsing",
+        "playground": "envs.playground.loading",
+        "playing": "run.playing",
+        "priorities": "replay.priorities",
+        "privileged": "envs.playground.privileged",
+        "procgen": "envs.procgen",
+        "progress": "run.progress",
+        "protocols": "settings.protocols",
+        "ranks": "distributed.ranks",
+        "ray_cluster": "distributed.ray_cluster",
+        "record": "settings.source run.record",
+        "replay": "replay.transitions",
+        "run": "run.run",
+        "signals": "run.signals",
+        "simulators": "envs.simulators",
+        "specs": "settings.specs",
+        "speed": "compute.speed",
+        "stepping": "envs.stepping",
+        "tracking": "sharing.tracking",
+        "upload": "sharing.upload",
+    },
+)

@@ -1,0 +1,1 @@
+"""How the arithmetic is carried out: the device, precision, compilation and the optimisers."""

@@ -1,0 +1,64 @@
+"""The device that a run uses, and what the machine offers: memory and bf16."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from cleanrl.runtime.errors import BadInput, require
+
+
+def choose_device(name: str, allow_cuda: bool) -> torch.device:
+    if name == "auto":
+        name = "cuda" if allow_cuda and torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise BadInput(f"--device must be auto, cpu, cuda or cuda:N, not {name}.") from None
+    require(device.type in ("cpu", "cuda"), f"--device must be auto, cpu, cuda or cuda:N, not {name}.")
+    if device.type == "cuda":
+        require(allow_cuda, f"--device {name} and --no-cuda disagree. Give one of them.")
+        count = torch.cuda.device_count()
+        require((device.index or 0) < count, f"--device {name}: PyTorch sees {count} CUDA GPUs. Use --device cpu.")
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]  # what is free, since a GPU lends a tensor's memory all at once
+    with contextlib.suppress(OSError, ValueError):
+        return min(psutil.virtual_memory().total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return psutil.virtual_memory().total
+
+
+@contextlib.contextmanager
+def training_arithmetic(deterministic: bool) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # until the run starts: initial weights must not depend on the number of cores
+    torch.set_flush_denormal(True)  # Adam's averages for dead units decay below 1e-38, where a CPU is slow
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = deterministic, not deterministic
+    keep_freed_memory()
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large block to the system, and a CNN then spends up to half its time on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # the names that mallopt knows them by
+        ctypes.CDLL(None).mallopt(mmap_threshold, 256 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

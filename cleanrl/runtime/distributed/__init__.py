@@ -1,0 +1,1 @@
+"""One run on several processes, through torchrun or Ray."""

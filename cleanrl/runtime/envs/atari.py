@@ -1,0 +1,123 @@
+"""Atari games on ale-py's native vector env, and any other image env in the same form."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from cleanrl.runtime.compute.cores import available_cores
+from cleanrl.runtime.envs.simulators import find_env, is_atari, make_gym
+from cleanrl.runtime.errors import BadInput, did_you_mean, require
+from cleanrl.runtime.settings.flags import flag_name
+from cleanrl.runtime.settings.protocols import protocol_record
+
+ATARI_SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
+# The options of ale-py that the scripts have flags for.
+FLAG_FOR_ALE_OPTION = {
+    "frameskip": "frame_skip",
+    "stack_num": "frame_stack",
+    "img_height": "screen_size",
+    "img_width": "screen_size",
+    "repeat_action_probability": "sticky_action_probability",
+    "noop_max": "noop_max",
+    "max_num_frames_per_episode": "max_episode_frames",
+    "full_action_space": "full_action_space",
+    "episodic_life": "terminal_on_life_loss",
+    "reward_clipping": "clip_rewards",
+}
+
+
+def make_atari(args: Any) -> gym.Env | gym.vector.VectorEnv:
+    """Stacks of grey uint8 frames, raw rewards and whole games, with `life_lost` in each step's info.
+
+    `args` has `frame_stack` and the parts of an AtariProtocol. An image env that is not an Atari game is only resized
+    and stacked.
+    """
+    spec = find_env(args.env_id)
+    if not is_atari(spec):
+        return stack_grey_frames(make_gym(args, "pixel"), args.screen_size, args.frame_stack)
+
+    from ale_py.vector_env import AtariVectorEnv
+
+    options: dict[str, Any] = {
+        "frameskip": args.frame_skip,  # the only skip: the id's own is not used
+        "stack_num": args.frame_stack,
+        "img_height": args.screen_size,
+        "img_width": args.screen_size,
+        "repeat_action_probability": args.sticky_action_probability,
+        "noop_max": args.noop_max,
+        "max_num_frames_per_episode": args.max_episode_frames,
+        "full_action_space": args.full_action_space,
+        "maxpool": args.frame_skip > 1,
+        "use_fire_reset": False,
+    }
+    extra = {key: value for key, value in args.env_kwargs.items() if key != "render_mode"}
+    known = [*options, *FLAG_FOR_ALE_OPTION]
+    for key in extra:
+        require(key in known, f"The Atari vector env takes no --env-kwargs {key}.{did_you_mean(key, known)}")
+        if key in FLAG_FOR_ALE_OPTION:
+            raise BadInput(f"Use {flag_name(FLAG_FOR_ALE_OPTION[key])}, not --env-kwargs {key}.")
+    extra = {key: value for key, value in extra.items() if value != options[key]}
+    options |= extra
+    protocol = protocol_record(args) | ({"name": "custom", **extra} if extra else {})
+
+    def build(**overrides: Any) -> gym.vector.VectorEnv:
+        # ale-py would hide the raw reward if it clipped, and restart the whole game at a lost life.
+        fixed: dict[str, Any] = {"reward_clipping": False, "episodic_life": False, "autoreset_mode": "SameStep"}
+        threads = min(args.num_envs, args.threads or available_cores())
+        return AtariVectorEnv(spec.kwargs["game"], args.num_envs, num_threads=threads, **options | fixed | overrides)
+
+    games = AtariGames(build(), build(**ATARI_SCREEN) if args.env_kwargs.get("render_mode") else None)
+    games.metadata = games.metadata | {"protocol": protocol, "render_fps": 60 / args.frame_skip}
+    return games
+
+
+class AtariGames(gym.vector.VectorWrapper):
+    """Reports lost lives and raw rewards. The native env cannot render, so a full-size twin plays along for video."""
+
+    def __init__(self, env: gym.vector.VectorEnv, twin: gym.vector.VectorEnv | None) -> None:
+        super().__init__(env)
+        self.twin = twin
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        if self.twin:
+            self.screens = self.twin.reset(seed=seed, options=options)[0]
+        obs, info = self.env.reset(seed=seed, options=options)
+        self.lives = info["lives"]
+        return obs, info
+
+    def step(self, actions: Any) -> Any:
+        if self.twin:
+            self.screens = self.twin.step(actions)[0]
+        obs, reward, terminated, truncated, info = self.env.step(actions)
+        # On a game's last step, `lives` already belongs to the next game.
+        life_lost = (info["lives"] < self.lives) & ~terminated & ~truncated
+        self.lives = info["lives"]
+        return obs, reward, terminated, truncated, info | {"life_lost": life_lost, "raw_reward": reward.copy()}
+
+    def render(self) -> Any:
+        return tuple(self.screens[:, 0])
+
+
+class LostLives(gym.Wrapper):
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self.lives = info.get("lives", 0)
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        life_lost = info.get("lives", 0) < self.lives and not (terminated or truncated)
+        self.lives = info.get("lives", 0)
+        return obs, reward, terminated, truncated, info | {"life_lost": life_lost}
+
+
+def stack_grey_frames(env: gym.Env, size: int, frames: int) -> gym.Env:
+    from PIL import Image
+
+    def shrink(image: np.ndarray) -> np.ndarray:
+        image = image[..., 0] if image.shape[2:] == (1,) else image
+        return np.asarray(Image.fromarray(image).convert("L").resize((size, size), Image.Resampling.BOX))
+
+    env = gym.wrappers.TransformObservation(LostLives(env), shrink, gym.spaces.Box(0, 255, (size, size), np.uint8))
+    return gym.wrappers.FrameStackObservation(env, frames, padding_type="zero")

@@ -1,0 +1,180 @@
+"""One way to step every simulator: tensors in, tensors out, and every row a real transition."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from cleanrl.runtime.compute.cores import available_cores
+from cleanrl.runtime.envs.playground.loading import PlaygroundEnv
+from cleanrl.runtime.envs.playground.stepping import MjxBatch, MjxInfos
+from cleanrl.runtime.envs.stepping import (
+    Episode,
+    GymBatch,
+    LocalPlayers,
+    NativeBatch,
+    RemotePlayers,
+    ThreadedPlayers,
+    useful_threads,
+)
+from cleanrl.runtime.errors import NonFinite, require
+from cleanrl.runtime.settings.flags import CommonArgs
+
+MakeEnv = Callable[[Any], gym.Env | gym.vector.VectorEnv]
+
+
+class Step(NamedTuple):
+    """Transitions, one row for each env."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor  # what the action led to: at an episode's end its last observation, not the next one's first
+    terminated: Tensor  # the episode reached a true end, after which there is no more reward
+    truncated: Tensor  # the episode was only cut short, as by a time limit
+
+
+def stack_steps(steps: Sequence[Step]) -> Step:
+    """T steps of N envs as one Step whose tensors are (T, N, ...)."""
+    return Step(*(torch.stack(column) for column in zip(*steps, strict=True)))
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """force=True takes three times as long, even when there is nothing to force."""
+    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
+
+
+class Envs:
+    """`args.num_envs` envs that restart by themselves. `obs` is what to act on next; the spaces are one env's.
+
+    Discrete actions count from 0 whatever the space's `start`, and actions may be flat whatever its shape.
+    """
+
+    def __init__(self, make_env: MakeEnv, args: CommonArgs, seed: int, device: torch.device | str = "cpu") -> None:
+        self.num_envs, self.device = args.num_envs, torch.device(device)
+        self.steps = 0
+        self.busy_cores = 0  # those that other processes keep playing on while this one learns
+        self.infos: Sequence[dict[str, Any]] = []  # each env's own info from the last step
+        self.on_episode: Callable[[Episode], None] = lambda episode: None
+
+        make_one: Any = partial(make_env, args)
+        first = make_one()
+        self.metadata = first.metadata
+        self.has_normalizing_wrapper = False
+        self.batch: GymBatch | NativeBatch | MjxBatch
+        self.observation_space: Any
+        self.action_space: Any
+        if isinstance(first, gym.vector.VectorEnv):
+            self.observation_space, self.action_space = first.single_observation_space, first.single_action_space
+            self.batch = NativeBatch(first, seed)
+        elif isinstance(first.unwrapped, PlaygroundEnv):
+            require(
+                first is first.unwrapped,
+                f"{args.env_id} runs inside JAX, where {type(first).__name__} cannot reach it. "
+                "Remove the wrapper from make_env, and change the tensors that envs.step returns.",
+            )
+            self.observation_space, self.action_space = first.observation_space, first.action_space
+            self.batch = MjxBatch(first.program, self.num_envs, first.observation_space.shape[0], seed, self.device)
+        else:
+            self.observation_space, self.action_space = first.observation_space, first.action_space
+            self.has_normalizing_wrapper = first.has_wrapper_attr("obs_rms") or first.has_wrapper_attr("return_rms")
+            if args.subprocess_envs:
+                first.close()
+                self.batch = GymBatch(RemotePlayers(make_one, self.num_envs, seed))
+            else:
+                envs = [first, *(make_one() for _ in range(self.num_envs - 1))]
+                threads = min(self.num_envs, args.threads or available_cores(), useful_threads(first))
+                self.batch = GymBatch(ThreadedPlayers(envs, seed, threads) if threads > 1 else LocalPlayers(envs, seed))
+        # A stream of its own, for scripts that explore with action_space.sample().
+        self.action_space = copy.deepcopy(self.action_space)
+        self.action_space.seed(seed)
+        self.is_continuous = isinstance(self.action_space, gym.spaces.Box)
+        self.action_start = getattr(self.action_space, "start", 0)
+        self.has_action_start = bool(np.any(self.action_start))
+        self.action_shape = (self.num_envs, *self.action_space.shape)
+        self.to_tensor: Callable[[np.ndarray], Tensor] = (
+            torch.from_numpy if self.device.type == "cpu" else lambda array: torch.from_numpy(array).to(self.device)
+        )
+        try:
+            self.obs = self.to_tensor(self.finite(self.batch.reset(), "observation"))
+        except BaseException:
+            self.close()
+            raise
+
+    def step(self, action: Tensor) -> Step:
+        if isinstance(self.batch, MjxBatch):
+            return self.step_on_device(self.batch, action)
+        # A copy, since some envs change their action in place.
+        actions = as_array(action).astype(self.action_space.dtype).reshape(self.action_shape)
+        if self.is_continuous:
+            self.finite(actions, "action")
+        elif self.has_action_start:
+            actions += self.action_start
+        outcome = self.batch.step(actions)
+        self.steps += self.num_envs
+        self.infos = outcome.infos
+
+        to_tensor, obs = self.to_tensor, self.obs
+        reward = to_tensor(self.finite(outcome.reward, "reward"))
+        self.obs = next_obs = to_tensor(self.finite(outcome.obs, "observation"))
+        if outcome.episodes:
+            next_obs = to_tensor(self.finite(outcome.next_obs, "observation"))
+            for episode in outcome.episodes:
+                self.on_episode(episode)
+        return Step(obs, action, reward, next_obs, to_tensor(outcome.terminated), to_tensor(outcome.truncated))
+
+    def step_on_device(self, batch: MjxBatch, action: Tensor) -> Step:
+        if self.device.type == "cpu":  # on a GPU, looking would mean waiting; the loss shows it a moment later
+            self.finite(as_array(action), "action")
+        obs = self.obs
+        self.obs, *results = batch.step(action)
+        self.steps += self.num_envs
+        self.infos = batch.infos
+        if batch.is_time_to_collect():
+            self.report_episodes()
+        return Step(obs, action, *results)
+
+    def report_episodes(self) -> None:
+        """Hand `on_episode` the finished episodes that a simulator still holds on its device."""
+        for episode in self.batch.collect_episodes() if isinstance(self.batch, MjxBatch) else []:
+            self.on_episode(episode)
+
+    def info(self, key: str) -> Tensor:
+        """What each env reported under `key` in the last step."""
+        if isinstance(self.infos, MjxInfos):
+            return self.infos.column(key).to(self.device)
+        return self.to_tensor(np.array([info[key] for info in self.infos]))
+
+    def finite(self, values: np.ndarray, what: str) -> np.ndarray:
+        # Nearly always one dot product settles it, at a third of the cost of np.isfinite.
+        if values.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)) and not np.isfinite(values).all():
+            index = np.argwhere(~np.isfinite(values))[0]
+            source = "The policy gave env" if what == "action" else "Env"
+            verb = "a" if what == "action" else "returned a"
+            raise NonFinite(
+                f"{source} {index[0]} {verb} non-finite {what} ({values[tuple(index)]}) at step {self.steps}."
+            )
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        self.report_episodes()
+        sampler = self.action_space.np_random.bit_generator.state
+        return {"steps": self.steps, "obs": self.obs, "history": self.batch.history(), "action_sampler": sampler}
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Rebuild the episodes in progress. If that does not give the saved observations, start new ones: False."""
+        self.steps = state["steps"]
+        self.action_space.np_random.bit_generator.state = state["action_sampler"]
+        saved_obs = state["obs"].cpu().numpy()
+        rebuilt = self.batch.rebuild(state["history"], saved_obs)
+        self.obs = self.to_tensor(saved_obs if rebuilt else self.batch.restart(state["history"]))
+        return rebuilt
+
+    def close(self) -> None:
+        self.batch.close()

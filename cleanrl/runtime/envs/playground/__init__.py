@@ -1,0 +1,1 @@
+"""MuJoCo Playground, whose envs run inside JAX."""

@@ -1,0 +1,183 @@
+"""Building a Gymnasium env from the flags, and refusing one that the script cannot learn."""
+
+import glob
+import importlib
+import importlib.machinery
+import importlib.util
+import itertools
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from cleanrl.runtime.envs.playground.loading import PLAYGROUND_PREFIX, PlaygroundEnv
+from cleanrl.runtime.errors import BadInput, did_you_mean, require
+from cleanrl.runtime.settings.flags import CommonArgs
+from cleanrl.runtime.settings.source import source_of
+
+EnvFamily = Literal["discrete", "multi-discrete", "continuous", "pixel"]
+# For each family of envs, the scripts to point a user to: the same algorithm's, or else the first.
+SCRIPTS_FOR_FAMILY = {
+    "discrete": ["ppo", "a2c", "sac", "crossq"],
+    "multi-discrete": ["ppo"],
+    "continuous": [f"{algorithm}_continuous_action" for algorithm in ("ppo", "a2c", "sac", "crossq")],
+    "pixel": [f"{algorithm}_atari" for algorithm in ("ppo", "a2c", "dqn", "c51", "sac", "crossq")],
+}
+PROCGEN_GAMES = (
+    *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
+    *("heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
+)
+FAMILY_IN_WORDS = {
+    "discrete": "discrete actions and no image to look at",
+    "multi-discrete": "multi-discrete actions",
+    "continuous": "continuous actions",
+    "pixel": "images and discrete actions",
+}
+
+
+class RawScore(gym.Wrapper):
+    """Sums the simulator's own rewards, beneath any wrapper that a script adds."""
+
+    raw_return = 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.raw_return = 0.0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.raw_return += float(result[1])
+        return result
+
+
+def make_gym(args: CommonArgs, *families: EnvFamily) -> gym.Env:
+    """The env that `--env-id` and `--env-kwargs` name. `families` are those that the calling script can learn."""
+    if args.env_id.startswith(PLAYGROUND_PREFIX):
+        require(
+            not families or "continuous" in families, f"{args.env_id} has continuous actions. Use ppo_playground.py."
+        )
+        return PlaygroundEnv(args)
+    spec = find_env(args.env_id)
+    if is_atari(spec) and spec.kwargs.get("obs_type") != "ram" and not args.env_kwargs.keys() & {"obs_type"}:
+        require_family(args, "pixel", families)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*out of date")
+            env = gym.make(spec, **{"disable_env_checker": True, **args.env_kwargs})
+    except (gym.error.DependencyNotInstalled, ImportError) as error:
+        missing = getattr(error, "name", None)
+        advice = f". Install it, for example with: pip install {missing.partition('.')[0]}" if missing else ""
+        raise BadInput(f"{args.env_id} cannot be loaded: {error}{advice}") from error
+    except (TypeError, ValueError, AssertionError, KeyError, OSError) as error:
+        if not args.env_kwargs:
+            raise
+        raise BadInput(f"{args.env_id} rejects --env-kwargs {args.env_kwargs}: {error}") from error
+
+    family = family_of(env)
+    # Small images can also be flattened into a vector, and a discrete choice is a multi-discrete one with one part.
+    if family == "pixel" and "pixel" not in families:
+        family = "discrete"
+    if not (family == "discrete" and "multi-discrete" in families):
+        require_family(args, family, families)
+    return RawScore(env)
+
+
+def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        import_env_module(module)
+    if name not in gym.registry:
+        importlib.import_module("ale_py")  # registers the Atari games
+    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
+    if name not in gym.registry and versions:
+        return max(versions, key=lambda spec: spec.version or 0)
+    if name not in gym.registry:
+        require(name not in PROCGEN_GAMES, f"{name} is a Procgen game. Use ppo_procgen.py.")
+        require(not name.startswith(PLAYGROUND_PREFIX), f"{name} has continuous actions. Use ppo_playground.py.")
+        advice = did_you_mean(name, [*gym.registry, *PROCGEN_GAMES]) or " For your own env, write module:Name-v0."
+        raise BadInput(f"There is no env named {name}.{advice}")
+    return gym.registry[name]
+
+
+def import_env_module(module: str) -> None:
+    require(all(part.isidentifier() for part in module.split(".")), f"{module} in --env-id is not a module name.")
+    top_level = module.partition(".")[0]
+    if top_level not in sys.modules and not importlib.util.find_spec(top_level):
+        sys.path.append(os.getcwd())
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise BadInput(
+            f"Cannot import {module} for --env-id: {error}. Install it, or run from the folder that holds it."
+        ) from error
+
+
+def refuse_env_inside(folder: Path, env_id: str) -> None:
+    """A stored env id may name a module to import, which must not be one that came with the run."""
+    parts = env_id.rpartition(":")[0].split(".") if ":" in env_id else []
+    for root, depth in itertools.product((os.getcwd(), *sys.path), range(1, len(parts) + 1)):
+        module = Path(os.path.realpath(root), *parts[:depth])
+        for path in (*module.glob("__init__.*"), *module.parent.glob(f"{glob.escape(module.name)}.*")):
+            is_code = path.name.endswith(tuple(importlib.machinery.all_suffixes()))
+            require(
+                not (is_code and path.parent.resolve().is_relative_to(folder.resolve())),
+                f"The env id {env_id} would run {path}, which is in the run folder. Keep the env's code outside it.",
+            )
+
+
+def is_atari(spec: gym.envs.registration.EnvSpec) -> bool:
+    return spec.entry_point == "ale_py.env:AtariEnv"
+
+
+def family_of(env: gym.Env) -> EnvFamily:
+    actions, observations = env.action_space, env.observation_space
+    if isinstance(actions, spaces.Discrete):
+        is_image = isinstance(observations, spaces.Box) and observations.dtype == np.uint8
+        shape = observations.shape or ()
+        return "pixel" if is_image and (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))) else "discrete"
+    if isinstance(actions, spaces.MultiDiscrete):
+        return "multi-discrete"
+    require(
+        isinstance(actions, spaces.Box) and np.issubdtype(actions.dtype, np.floating),
+        f"No script takes the action space {actions}. Give the env Discrete, MultiDiscrete or float Box actions.",
+    )
+    return "continuous"
+
+
+def require_family(args: CommonArgs, family: EnvFamily, families: tuple[EnvFamily, ...]) -> None:
+    if families and family not in families:
+        script = source_of(args).path.stem
+        candidates = SCRIPTS_FOR_FAMILY[family]
+        right = next((name for name in candidates if name.split("_")[0] == script.split("_")[0]), candidates[0])
+        raise BadInput(f"{args.env_id} has {FAMILY_IN_WORDS[family]}, which {script}.py does not take. Use {right}.py.")
+
+
+def flatten_observations(env: gym.Env) -> gym.Env:
+    """Any observation as one vector: one-hot for a Discrete part, the parts of a Dict or Tuple joined."""
+    space = env.observation_space
+    if isinstance(space, spaces.Box) and len(space.shape) == 1:
+        return env
+    require(space.is_np_flattenable, f"The observation space {space} has no fixed size, so it cannot be flattened.")
+    return gym.wrappers.FlattenObservation(env)
+
+
+def action_bounds(space: spaces.Box, must_be_finite: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+    """The lowest and highest action, as flat float32 vectors that lie inside `space`."""
+    low, high = torch.tensor(space.low).flatten().double(), torch.tensor(space.high).flatten().double()
+    unbounded = (high - low).float().isfinite().logical_not().nonzero().flatten().tolist()
+    if must_be_finite and unbounded:
+        dimension = unbounded[0]
+        raise BadInput(
+            f"Action dimension {dimension} is unbounded ({low[dimension]:g} to {high[dimension]:g}), and this "
+            "algorithm needs finite bounds. Bound it in the env, or use ppo_continuous_action.py."
+        )
+    # A float64 bound such as 0.1 may round outward.
+    inner_low = torch.where(low.float() < low, low.float().nextafter(high.float()), low.float())
+    inner_high = torch.where(high.float() > high, high.float().nextafter(low.float()), high.float())
+    return inner_low, inner_high

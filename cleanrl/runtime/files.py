@@ -1,0 +1,37 @@
+"""What all stored files share: a format version, portable names, and writes that are never half done."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from cleanrl.runtime.errors import require
+
+FORMAT_VERSION = 1
+SCORE_WINDOW = 100  # a run's score is the mean of this many of the last rows of episodes.csv
+
+
+def path_component(text: str) -> str:
+    """`text` as one short file name that is valid on Linux, macOS and Windows."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip(".-")[:80] or "unnamed"
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """After a kill or a full disk, `path` holds either all of `content` or what it held before."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_format(path: Path, version: Any) -> None:
+    require(isinstance(version, int) and version >= 1, f"{path} is damaged or not ours: it has no format version.")
+    require(
+        version <= FORMAT_VERSION,
+        f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade onefile-rl.",
+    )

@@ -1,0 +1,142 @@
+"""Raw replay storage: a ring of transitions on the device, saved to disk a few new rows at a time."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cleanrl.runtime.compute.device import memory_bytes
+from cleanrl.runtime.envs.envs import Envs, Step, as_array
+from cleanrl.runtime.errors import require
+from cleanrl.runtime.tensorfiles import load_tensors, save_tensors
+
+SEGMENT_BYTES = 64_000_000  # the most that saving copies at once
+
+
+class Replay:
+    """The newest `capacity` transitions. The n-th ever added is in row n % capacity."""
+
+    def __init__(self, capacity: int, envs: Envs, obs_shape: tuple[int, ...] | None = None) -> None:
+        self.capacity, self.num_envs, self.device = capacity, envs.num_envs, envs.device
+        require(capacity >= envs.num_envs, f"--buffer-size {capacity} cannot hold one step of {envs.num_envs} envs.")
+        obs = (obs_shape or tuple(envs.obs.shape[1:]), envs.obs.dtype)
+        action_shape = (math.prod(envs.action_space.shape),) if envs.is_continuous else envs.action_space.shape
+        action = (action_shape, torch.float32 if envs.is_continuous else torch.int64)
+        columns = [obs, action, ((), torch.float32), obs, ((), torch.bool), ((), torch.bool)]
+
+        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in columns)
+        require_memory(capacity, self.row_bytes, self.device)
+        self.rows_per_file = max(1, SEGMENT_BYTES // self.row_bytes)
+        # Not zeroed, so the system lends memory only as rows are filled.
+        self.rows = Step(
+            *(torch.empty((capacity, *shape), dtype=dtype, device=self.device) for shape, dtype in columns)
+        )
+        # NumPy copies a few rows with less overhead than torch.
+        self.arrays: list[np.ndarray] = [column.numpy() for column in self.rows] if self.device.type == "cpu" else []
+        self.added = 0
+        self.segments: list[tuple[int, int]] = []  # the [start, end) in `added` of each file on disk
+        self.cuts: list[int] = []  # the values of `added` at which every episode was abandoned
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    def add(self, step: Step) -> None:
+        self.write(self.added, step)
+        self.added += len(step.reward)
+
+    def write(self, start: int, step: Step) -> None:
+        first, count = start % self.capacity, len(step.reward)
+        if self.arrays and first + count <= self.capacity:
+            for array, values in zip(self.arrays, step, strict=True):
+                array[first : first + count] = as_array(values)
+        else:
+            rows = self.rows_between(start, start + count)
+            for column, values in zip(self.rows, step, strict=True):
+                column[rows] = values.detach().to(column)
+
+    def rows_between(self, start: int, end: int) -> Tensor:
+        return torch.arange(start, end, device=self.device) % self.capacity
+
+    def random_rows(self, count: int) -> Tensor:
+        return torch.randint(len(self), (count,), device=self.device)
+
+    def __getitem__(self, rows: Tensor) -> Step:
+        """The transitions at `rows`, which may have any shape."""
+        if self.arrays:
+            indices = rows.numpy()
+            return Step(*(torch.from_numpy(array.take(indices, 0)) for array in self.arrays))
+        return Step(*(column[rows] for column in self.rows))
+
+    def sample(self, count: int) -> Step:
+        """`count` transitions, drawn uniformly with replacement."""
+        return self[self.random_rows(count)]
+
+    def sample_sequences(self, count: int, length: int) -> Step:
+        return self.sequences(self.random_rows(count), length)
+
+    def sequences(self, rows: Tensor, length: int) -> Step:
+        """Each row and the `length` - 1 steps that its env took next, as (length, len(rows), ...).
+
+        A sequence runs on through the end of an episode, so mind the flags. One that reaches its env's newest step
+        before its own last is marked as truncated there.
+        """
+        if length == 1:
+            return self[rows[None]]
+        later_steps = (self.added - 1 - rows) % self.capacity // self.num_envs
+        offsets = torch.arange(length, device=self.device)[:, None]
+        followers = (rows + torch.minimum(offsets, later_steps) * self.num_envs) % self.capacity
+        steps = self[followers]
+        return steps._replace(truncated=steps.truncated | ((offsets >= later_steps) & (offsets < length - 1)))
+
+    def cut_episodes(self) -> None:
+        """The envs started anew, so the newest rows are the last of their episodes."""
+        self.cuts.append(self.added)
+        self.mark_cuts()
+
+    def mark_cuts(self) -> None:
+        oldest = self.added - len(self)
+        self.cuts = [cut for cut in self.cuts if cut > oldest]
+        for cut in self.cuts:
+            self.rows.truncated[self.rows_between(max(cut - self.num_envs, oldest), cut)] = True
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write the rows added since the last save, and return the state that refers to the files."""
+        folder.mkdir(parents=True, exist_ok=True)
+        oldest = self.added - len(self)
+        self.segments = [(start, end) for start, end in self.segments if end > oldest]
+        for start in range(self.segments[-1][1] if self.segments else oldest, self.added, self.rows_per_file):
+            end = min(start + self.rows_per_file, self.added)
+            save_tensors(folder / segment_name(start, end), self.segment(start, end))
+            self.segments.append((start, end))
+        return {"added": self.added, "segments": list(self.segments), "cuts": list(self.cuts)}
+
+    def load(self, folder: Path, state: dict[str, Any]) -> None:
+        self.added, self.segments, self.cuts = state["added"], state["segments"], state["cuts"]
+        for start, end in self.segments:  # oldest first, so that newer rows overwrite as they once did
+            self.load_segment(start, load_tensors(folder / segment_name(start, end)))
+        self.mark_cuts()
+
+    def segment(self, start: int, end: int) -> dict[str, Any]:
+        return self[self.rows_between(start, end)]._asdict()
+
+    def load_segment(self, start: int, saved: dict[str, Any]) -> None:
+        self.write(start, Step(*(saved[name] for name in Step._fields)))
+
+    def files(self) -> set[str]:
+        return {segment_name(start, end) for start, end in self.segments}
+
+
+def require_memory(capacity: int, row_bytes: int, device: torch.device) -> None:
+    needed, memory = capacity * row_bytes, memory_bytes(device)
+    require(
+        needed <= memory,
+        f"--buffer-size {capacity} needs {needed / 1e9:,.1f} GB, and the {device.type} has "
+        f"{memory / 1e9:,.1f} GB of memory. Use fewer than {memory // row_bytes:,} transitions.",
+    )
+
+
+def segment_name(start: int, end: int) -> str:
+    return f"{int(start):012d}-{int(end):012d}.pt"

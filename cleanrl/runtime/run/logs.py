@@ -1,0 +1,152 @@
+"""Where a run's numbers go: episodes.csv, TensorBoard and W&B."""
+
+import math
+import numbers
+import os
+import statistics
+import time
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cleanrl.runtime.envs.stepping import Episode
+from cleanrl.runtime.errors import NonFinite, require
+from cleanrl.runtime.files import SCORE_WINDOW
+from cleanrl.runtime.sharing.tracking import Tracker
+
+EPISODES_HEADER = b"global_step,return,length,seconds\n"
+EVENT_FILES = "events.out.tfevents.*"
+
+Metrics = dict[str, Any]  # a number or a one-element tensor for each tag
+
+
+class EventFile:
+    """Scalars for TensorBoard, written in this thread so that a checkpoint can record the file's exact length."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self.event = Event
+        self.file = (folder / f"events.out.tfevents.{time.time():.6f}").open("xb")
+        self.records = RecordWriter(self.file)
+        self.records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        if first_step:  # tells an open TensorBoard to forget what it read after the checkpoint
+            restart = SessionLog(status=SessionLog.START)
+            self.records.write(
+                Event(wall_time=time.time(), step=first_step + 1, session_log=restart).SerializeToString()
+            )
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        event = self.event(wall_time=time.time(), step=step)
+        for tag, value in values.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        self.records.write(event.SerializeToString())
+
+
+class Logs:
+    def __init__(self, folder: Path, step: int, state: dict[str, Any] | None, tracker: Tracker) -> None:
+        """Given a checkpoint's `state`, first drop whatever was logged after it."""
+        self.folder, self.tracker = folder, tracker
+        self.rows = state["rows"] if state else 0
+        self.recent_returns = deque(state["recent_returns"] if state else [], maxlen=SCORE_WINDOW)
+        self.in_flight: deque[tuple[int, dict[str, Any], torch.cuda.Event]] = deque()
+
+        lengths = state["lengths"] if state else {}
+        for path in (folder / "episodes.csv", *folder.glob(EVENT_FILES)):
+            if path.name in lengths:
+                os.truncate(path, min(lengths[path.name], path.stat().st_size))
+            else:
+                path.unlink(missing_ok=True)
+        self.episodes = (folder / "episodes.csv").open("ab")
+        if not state:
+            self.episodes.write(EPISODES_HEADER)
+        self.events = EventFile(folder, step)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        self.events.write(step, values)
+        self.tracker.log(self.rows, step, values)
+        self.rows += 1
+
+    def episode(self, step: int, seconds: float, episode: Episode) -> None:
+        self.recent_returns.append(episode.score)
+        self.episodes.write(f"{step},{episode.score!r},{episode.length},{seconds:.3f}\n".encode())
+        self.episodes.flush()
+        reported = {
+            f"episode/{key}": float(value)
+            for key, value in episode.info.items()
+            if isinstance(value, numbers.Real | np.bool_)
+        }
+        self.write(step, {"charts/episodic_return": episode.score, "charts/episodic_length": episode.length} | reported)
+
+    def metrics(self, step: int, metrics: Metrics) -> None:
+        """Numbers on a GPU are copied in the background and written later, so the loop never waits for them."""
+        on_gpu = {tag: value for tag, value in metrics.items() if isinstance(value, torch.Tensor) and value.is_cuda}
+        if not on_gpu and not self.in_flight:
+            self.write_checked(step, metrics)
+            return
+        copies = {tag: value.detach().to("cpu", non_blocking=True) for tag, value in on_gpu.items()}
+        copied = torch.cuda.Event()
+        copied.record()
+        self.in_flight.append((step, {**metrics, **copies}, copied))
+        self.write_arrived(wait=False)
+
+    def write_arrived(self, wait: bool) -> None:
+        while self.in_flight and (wait or self.in_flight[0][2].query()):
+            step, metrics, copied = self.in_flight.popleft()
+            copied.synchronize()
+            self.write_checked(step, metrics)
+
+    def write_checked(self, step: int, metrics: Metrics) -> None:
+        check_losses(step, metrics)
+        self.write(step, {tag: as_number(value) for tag, value in metrics.items()})
+        self.events.file.flush()
+
+    def video(self, step: int, path: Path) -> None:
+        self.tracker.log_video(self.rows, step, path)
+        self.rows += 1
+
+    def score(self) -> str:
+        if not self.recent_returns:
+            return "No episode finished"
+        return (
+            f"Mean return {statistics.fmean(self.recent_returns):.1f} over the last {len(self.recent_returns)} episodes"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        self.write_arrived(wait=True)
+        for file in (self.episodes, self.events.file):
+            file.flush()
+            os.fsync(file.fileno())
+        paths = (self.folder / "episodes.csv", *self.folder.glob(EVENT_FILES))
+        lengths = {path.name: path.stat().st_size for path in paths}
+        return {"rows": self.rows, "recent_returns": list(self.recent_returns), "lengths": lengths}
+
+    def close(self) -> None:
+        with self.episodes, self.events.file:
+            pass
+
+
+def require_logged_episodes(folder: Path, state: dict[str, Any]) -> None:
+    """Resuming cuts episodes.csv at a byte count, which is safe only if nobody has rewritten the file."""
+    path, length = folder / "episodes.csv", state["lengths"]["episodes.csv"]
+    content = path.read_bytes()[:length] if path.is_file() else b""
+    require(
+        len(content) == length and content.startswith(EPISODES_HEADER) and content.endswith(b"\n"),
+        f"{path} was changed or damaged after the checkpoint. Restore it from a copy, or start a new run.",
+    )
+
+
+def as_number(value: torch.Tensor | float) -> float:
+    return float(value.item() if isinstance(value, torch.Tensor) else value)
+
+
+def check_losses(step: int, metrics: Metrics) -> None:
+    """Only losses count: a diagnostic such as explained variance may well be NaN."""
+    for tag, value in metrics.items():
+        if tag.endswith("loss") and not math.isfinite(as_number(value)):
+            raise NonFinite(f"{tag} became non-finite ({as_number(value)}) at step {step}.")

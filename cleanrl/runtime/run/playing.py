@@ -1,0 +1,143 @@
+"""Playing an agent on envs of its own, for a score or a video, without touching training."""
+
+import ctypes.util
+import gc
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from cleanrl.runtime.envs.envs import Envs, MakeEnv
+from cleanrl.runtime.envs.playground.loading import PlaygroundEnv
+from cleanrl.runtime.envs.stepping import Episode
+from cleanrl.runtime.errors import BadInput
+from cleanrl.runtime.seeding import derive_seed, separate_randomness
+from cleanrl.runtime.settings.flags import CommonArgs, with_settings
+
+MAX_EVALUATION_ENVS = 10
+MAX_EVALUATION_STEPS = 100_000  # in one episode, for envs with no time limit of their own
+MAX_VIDEO_FRAMES = 3_000
+
+
+def evaluate_agent(
+    agent: nn.Module, make_env: MakeEnv, args: CommonArgs, episodes: int, greedy: bool, seed: int
+) -> list[Episode]:
+    """Every env plays the same number of episodes. Taking the first to finish would favour short ones."""
+    num_envs = max(count for count in range(1, MAX_EVALUATION_ENVS + 1) if episodes % count == 0)
+    quota = episodes // num_envs
+    finished: list[list[Episode]] = [[] for _ in range(num_envs)]
+    with side_envs(agent, make_env, with_settings(args, num_envs=num_envs), seed) as envs:
+        envs.on_episode = lambda episode: finished[episode.env_index].append(episode)
+        play_until(lambda: min(map(len, finished)) >= quota, agent, envs, greedy)
+    return [episode for own in finished for episode in own[:quota]]
+
+
+def record_video(agent: nn.Module, make_env: MakeEnv, args: CommonArgs, path: Path, greedy: bool, seed: int) -> None:
+    """One episode, or its first MAX_VIDEO_FRAMES steps, as an mp4 file."""
+    import imageio_ffmpeg
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial.mp4")
+    with side_envs(agent, make_env, filming_settings(args), seed) as envs:
+        ended: list[Episode] = []
+        envs.on_episode = ended.append
+        height, width, _ = envs.batch.render().shape
+        fps = envs.metadata.get("render_fps") or 30
+        # The file: prefix keeps ffmpeg from reading a folder's name as an option or a protocol.
+        writer = imageio_ffmpeg.write_frames(
+            f"file:{partial.resolve()}", (width, height), fps=fps, macro_block_size=2, ffmpeg_log_level="error"
+        )
+
+        def film_frame() -> bool:
+            if not ended:
+                writer.send(np.ascontiguousarray(envs.batch.render(), np.uint8))
+            return bool(ended) or envs.steps + 1 >= MAX_VIDEO_FRAMES
+
+        with closing(writer):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "os.fork")  # JAX's, which does not apply: the child becomes ffmpeg
+                writer.send(None)
+            play_until(film_frame, agent, envs, greedy)
+    partial.replace(path)
+
+
+def play_until(is_done: Callable[[], bool], agent: Any, envs: Envs, greedy: bool) -> None:
+    state = None
+    while not is_done():
+        with torch.no_grad():
+            action, state = agent.act(envs.obs, state, greedy)
+        step = envs.step(action)
+        if state is not None:
+            state = state.clone()
+            state[step.terminated | step.truncated] = 0
+
+
+@contextmanager
+def side_envs(agent: nn.Module, make_env: MakeEnv, args: CommonArgs, seed: int) -> Iterator[Envs]:
+    """Fresh envs with their own randomness, and the agent in eval mode while they last."""
+
+    def make_limited_env(args: CommonArgs) -> gym.Env | gym.vector.VectorEnv:
+        env = make_env(args)
+        if hold_out := getattr(env.unwrapped, "use_evaluation_levels", None):  # Procgen keeps levels for this
+            hold_out()
+        has_own_limit = isinstance(env, gym.vector.VectorEnv) or isinstance(env.unwrapped, PlaygroundEnv)
+        return env if has_own_limit else gym.wrappers.TimeLimit(env, MAX_EVALUATION_STEPS)  # type: ignore[arg-type]
+
+    device = next(agent.parameters()).device
+    modes = {module: module.training for module in agent.modules()}
+    agent.eval()
+    try:
+        with (
+            separate_randomness(derive_seed(seed, "actions"), device),
+            closing(Envs(make_limited_env, args, derive_seed(seed, "envs"), device)) as envs,
+        ):
+            yield envs
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def filming_settings(args: CommonArgs) -> CommonArgs:
+    env_kwargs = args.env_kwargs | {"render_mode": "rgb_array"}
+    return with_settings(args, num_envs=1, subprocess_envs=False, env_kwargs=env_kwargs)
+
+
+def render_without_screen() -> None:
+    """Call this before the first env is built, since MuJoCo reads its setting once, on import."""
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        for backend, library in (("egl", "EGL"), ("osmesa", "OSMesa")):
+            if ctypes.util.find_library(library):
+                os.environ.setdefault("MUJOCO_GL", backend)
+
+
+def require_rendering(agent: nn.Module, make_env: MakeEnv, args: CommonArgs) -> None:
+    """Find out now, not an hour into the run, that there can be no video."""
+    advice = "Leave out --capture-video, or give the env an rgb_array render mode."
+    problem = "it renders no RGB image"
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # a half-built viewer fails again when it is freed
+    try:
+        with side_envs(agent, make_env, filming_settings(args), seed=0) as envs:
+            frame = envs.batch.render()
+        if isinstance(frame, np.ndarray) and frame.shape[2:] == (3,):
+            return
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}".rstrip(".")
+        if "mujoco" in sys.modules:
+            advice = "MuJoCo needs OpenGL; on Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri"
+        traceback.clear_frames(error.__traceback__)
+        gc.collect()
+    finally:
+        sys.unraisablehook = hook
+    raise BadInput(f"Cannot film {args.env_id} ({problem}). {advice}")

@@ -1,0 +1,181 @@
+"""From a command line to `Args`. Precedence: script defaults, the run being resumed, the spec, the command line."""
+
+import fractions
+import gc
+import json
+import re
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import tyro
+
+from cleanrl.runtime.errors import BadInput, did_you_mean, exit_on_failure, notify, require
+from cleanrl.runtime.settings.flags import CommonArgs, FlagKind, flag_kinds, flag_name
+from cleanrl.runtime.settings.specs import field_name, read_spec
+from cleanrl.runtime.settings.stored import PER_COMMAND_FLAGS, existing_run, read_config
+
+ScriptArgs = TypeVar("ScriptArgs", bound=CommonArgs)
+
+TRUTH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+DICT_FLAGS = tyro.constructors.ConstructorRegistry()
+
+
+@DICT_FLAGS.primitive_rule
+def dict_flag_rule(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
+    if info.type != dict[str, Any]:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="KEY=VALUE ...",
+        instance_from_str=lambda words: json.loads(words[0]),
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    )
+
+
+def main(args_class: type[ScriptArgs], train: Callable[[ScriptArgs], object]) -> None:
+    """Run a script as a command."""
+    spare_garbage_collector()
+    with exit_on_failure():
+        train(parse(args_class))
+
+
+def spare_garbage_collector() -> None:
+    """PyTorch and its compiler are a mass of objects that never die, and Python would search them again and again."""
+    gc.set_threshold(20_000)
+
+
+def parse(args_class: type[ScriptArgs], argv: Sequence[str] | None = None) -> ScriptArgs:
+    argv = sys.argv[1:] if argv is None else argv
+    if "--help" in argv or "-h" in argv:
+        return call_tyro(args_class, ["--help"])
+    kinds = flag_kinds(args_class)
+    given = read_flags(argv, kinds)
+    values: dict[str, Any] = {}
+    if folder := existing_run(given.get("resume"), given.get("run_dir")):
+        values = stored_values(read_config(folder)["settings"], kinds)
+    if given.get("spec"):
+        env_id = given.get("env_id") or values.get("env_id")
+        values |= spec_values(Path(given["spec"]), kinds, env_id, args_class.env_id)
+    return build_args(args_class, values | given)
+
+
+def stored_values(settings: Mapping[str, Any], kinds: Mapping[str, FlagKind]) -> dict[str, Any]:
+    """The settings of a stored run that this script has flags for."""
+    return {
+        name: convert_value(kinds[name], value, f"{name} in config.json")
+        for name, value in settings.items()
+        if name in kinds and name not in PER_COMMAND_FLAGS
+    }
+
+
+def spec_values(path: Path, kinds: Mapping[str, FlagKind], env_id: str | None, default_env_id: str) -> dict[str, Any]:
+    spec = read_spec(path, kinds)
+    env_id = env_id or str(spec.defaults.get("env_id", default_env_id))
+    if spec.envs and env_id not in spec.envs:
+        for table in spec.envs:
+            require(
+                re.sub(r"[\W_]", "", table).lower() != re.sub(r"[\W_]", "", env_id).lower(),
+                f"{path} has a table [{table}], but the env is {env_id}. Spell both the same way.",
+            )
+        notify(f"{path} has no table for {env_id}, so only its top-level values apply.")
+    values = spec.values_for(env_id)
+    return {name: convert_value(kinds[name], value, f"{name} in {path}") for name, value in values.items()}
+
+
+def read_flags(argv: Sequence[str], kinds: Mapping[str, FlagKind]) -> dict[str, Any]:
+    """The values on a command line, in any of the spellings that people use."""
+    groups: list[tuple[str, list[str]]] = []
+    for word in argv:
+        if word.startswith("--"):
+            flag, equals, attached = word.partition("=")
+            groups.append((flag, [attached] if equals else []))
+        else:
+            require(groups, f"{word} is not a flag. Settings are given as --name value; see --help.")
+            groups[-1][1].append(word)
+
+    values: dict[str, Any] = {}
+    for flag, words in groups:
+        name = field_name(flag)
+        negated = name not in kinds and name.startswith("no_")
+        name = name.removeprefix("no_") if negated else name
+        if name not in kinds or (negated and kinds[name].base is not bool):
+            raise BadInput(f"Unknown flag {flag}.{did_you_mean(flag, map(flag_name, kinds))} See --help.")
+        kind = kinds[name]
+        if kind.base is bool and not words:
+            words = ["true"]
+        value = convert_value(kind, words[0] if len(words) == 1 else words, flag)
+        values[name] = not value if negated else value
+    return values
+
+
+def convert_value(kind: FlagKind, value: Any, where: str) -> Any:
+    """One rule for values from the command line, a spec and config.json. Types not named here are left to tyro."""
+    origin = typing.get_origin(kind.base)
+    if kind.optional and value in (None, "None", "none"):
+        return None
+    if origin is dict:
+        return convert_dict(value, where)
+    if kind.base not in (bool, int, float, str) and origin is not Literal:
+        return value
+    require(value != [], f"{where} needs a value.")
+    require(not isinstance(value, list | dict), f"{where} takes one value, not {value}.")
+    text = str(value)
+    if kind.base is bool:
+        require(text.lower() in TRUTH_WORDS, f"{where} must be true or false, not {text}.")
+        return TRUTH_WORDS[text.lower()]
+    if origin is Literal:
+        choices = [str(choice) for choice in typing.get_args(kind.base)]
+        if text not in choices and text.lower() in ("true", "false") and {"on", "off"} <= set(choices):
+            return "on" if text.lower() == "true" else "off"
+        require(text in choices, f"{where} must be one of {', '.join(choices)}, not {text}.")
+        return text
+    if kind.base is str:
+        return text
+    try:
+        number = fractions.Fraction(text) if "/" in text or text.isdigit() else fractions.Fraction(float(text))
+        require(kind.base is float or number.denominator == 1, f"{where} must be a whole number, not {text}.")
+        return kind.base(number)
+    except (ValueError, ArithmeticError):
+        raise BadInput(f"{where} must be a finite number such as 3, 0.5, 1e6 or 1/4, not {text}.") from None
+
+
+def convert_dict(value: Any, where: str) -> dict[str, Any]:
+    advice = f"""{where} takes key=value pairs, or one JSON object such as '{{"g": 9.8}}'."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json_or_text(value)
+        require(isinstance(value, dict), advice)
+    if isinstance(value, dict):
+        return value
+    pairs = [str(word).partition("=") for word in (value if isinstance(value, list) else [value])]
+    require(all(key and equals for key, equals, _ in pairs), advice)
+    return {key: json_or_text(text) for key, _, text in pairs}
+
+
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+def build_args(args_class: type[ScriptArgs], values: Mapping[str, Any]) -> ScriptArgs:
+    """`Args` from converted values, by way of tyro, so that a user's own flags may have any type that it knows."""
+    kinds = flag_kinds(args_class)
+    argv = []
+    for name, value in values.items():
+        if kinds[name].base is bool and not kinds[name].optional:
+            argv.append(flag_name(name if value else f"no_{name}"))
+        elif isinstance(value, list):
+            argv += [flag_name(name), *map(str, value)]
+        else:
+            argv.append(f"{flag_name(name)}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
+    return call_tyro(args_class, argv)
+
+
+def call_tyro(args_class: type[ScriptArgs], argv: list[str]) -> ScriptArgs:
+    description = getattr(sys.modules.get(args_class.__module__), "__doc__", None)
+    return tyro.cli(args_class, args=argv, description=description, registry=DICT_FLAGS)

@@ -1,0 +1,1 @@
+"""Weights & Biases and the Hugging Face Hub."""

@@ -1,0 +1,83 @@
+"""Weights & Biases, which may refuse a run at its start but never ends one."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cleanrl.runtime.errors import BadInput, notify, require
+from cleanrl.runtime.settings.flags import CommonArgs
+
+DETAILS_FOR_WANDB = ("script", "script_sha256", "script_is_shipped", "resolved", "changes", "git", "tuning")
+WANDB_ADVICE = "Run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline to log without an account."
+
+
+def require_wandb_login() -> None:
+    import wandb
+
+    settings = wandb.setup().settings
+    if settings.mode in ("offline", "dryrun", "disabled") or settings.api_key or settings.identity_token_file:
+        return
+    from requests.utils import get_netrc_auth
+
+    require(get_netrc_auth(settings.base_url), f"--track needs a W&B login. {WANDB_ADVICE}")
+
+
+class Tracker:
+    """Does nothing until `connect` is called. Rows are numbered, so that a resumed run does not send one twice."""
+
+    def __init__(self) -> None:
+        self.run: Any = None
+        self.first_new_row = 0
+
+    def connect(self, args: CommonArgs, config: dict[str, Any], name: str, job_type: str = "training") -> None:
+        import wandb
+
+        is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
+        details = {key: config[key] for key in DETAILS_FOR_WANDB if key in config}
+        try:
+            self.run = wandb.init(
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                id=config["id"],
+                name=name,
+                job_type=job_type,
+                resume=None if is_offline else "allow",
+                config=config["settings"] | details,
+                allow_val_change=True,
+                reinit="create_new",
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+            self.run.define_metric("global_step")
+            self.run.define_metric("*", step_metric="global_step")
+            self.first_new_row = self.run.step
+        except wandb.errors.UsageError as error:
+            raise BadInput(f"W&B refused the run: {error}") from error
+        except Exception as error:
+            self.give_up(error)
+
+    def log(self, row: int, step: int, values: Mapping[str, Any]) -> None:
+        if self.run and row >= self.first_new_row:
+            self.attempt(lambda: self.run.log({**values, "global_step": step}, step=row, commit=True))
+
+    def log_video(self, row: int, step: int, path: Path) -> None:
+        if self.run:
+            import wandb
+
+            self.attempt(lambda: self.log(row, step, {"videos": wandb.Video(os.fspath(path), format="mp4")}))
+
+    def close(self, status: str) -> None:
+        if self.run:
+            self.attempt(lambda: self.run.summary.update({"status": status}))
+        if self.run:
+            self.attempt(lambda: self.run.finish(exit_code=0 if status == "finished" else 1))
+
+    def attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self.give_up(error)
+
+    def give_up(self, error: Exception) -> None:
+        notify(f"W&B failed ({type(error).__name__}: {error}). Training goes on, and the run folder has every metric.")
+        self.run = None
