@@ -28,7 +28,11 @@ from tests.support import (
     train_tiny,
 )
 
-RUNTIME = {path.stem: ast.parse(path.read_bytes()) for path in sorted((ROOT / "cleanrl" / "runtime").glob("*.py"))}
+RUNTIME = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_bytes())
+    for path in sorted((ROOT / "cleanrl" / "runtime").rglob("*.py"))
+    if path.name != "__init__.py"
+}
 # Importing torch takes longer than a tiny run, so one process plays `python FILE FLAGS` many times.
 RUN_EACH = """
 import importlib.util, json, runpy, sys
@@ -262,6 +266,8 @@ def test_renaming_respects_scopes(toy_runtime):
         "import cleanrl.runtime.errors as errors\nfound = errors.BadInput",
         "from cleanrl.runtime import errors\nfound = errors.BadInput",
         "from cleanrl.runtime import BadInput; found = BadInput",
+        "from cleanrl.runtime.folder import BadInput as found",
+        "from cleanrl.runtime.specs import *\nfound = BadInput",
         "try:\n    from cleanrl.runtime import BadInput as found\nexcept ImportError:\n    found = None",
         "from cleanrl.runtime import BadInput\nclass BadInput(BadInput): pass\nfound = BadInput",
         "from cleanrl.runtime import BadInput as Failure\nfound = Failure",
@@ -368,5 +374,5 @@ def test_the_runtime_imports_itself_only_by_plain_names(module):
     for node in ast.walk(RUNTIME[module]):
         assert not getattr(node, "level", 0), f"line {node.lineno} is a relative import"
         if linking.imports_ours(node):
-            assert re.fullmatch(r"from cleanrl\.runtime\.\w+ import \w+(, \w+)*", ast.unparse(node))
-            assert {alias.name for alias in node.names} <= defined_in(RUNTIME[node.module.rpartition(".")[2]])
+            assert re.fullmatch(r"from cleanrl\.runtime(\.\w+)+ import \w+(, \w+)*", ast.unparse(node))
+            assert {alias.name for alias in node.names} <= defined_in(RUNTIME[node.module])

@@ -59,7 +59,9 @@ def banner(title: str) -> str:
 def section(bundle: Bundle, module: Module) -> str:
     """A module's kept statements with their comments, under its docstring."""
     summary = textwrap.wrap(ast.get_docstring(module.tree) or "", WIDTH - 2)
-    text = "\n".join([f"# --- {module.path.stem} ".ljust(WIDTH, "-"), *(f"# {line}" for line in summary)])
+    text = "\n".join(
+        [f"# --- {module.name.removeprefix('cleanrl.runtime.')} ".ljust(WIDTH, "-"), *(f"# {line}" for line in summary)]
+    )
     previous = None
     for statement in module.statements:
         if statement in module.kept:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cleanrl.runtime
+from cleanrl._moved import MOVED
 from cleanrl.runtime.errors import did_you_mean
 from cleanrl.tools.export.source import (
     DEFINITIONS,
@@ -34,9 +35,15 @@ class Origin(NamedTuple):
 
 
 def runtime_path(module: str) -> Path | None:
-    package = Path(cleanrl.runtime.__file__)
-    path = package if module == RUNTIME else package.with_name(f"{module.removeprefix(f'{RUNTIME}.')}.py")
-    return path if module.startswith(RUNTIME) and path.is_file() else None
+    if not f"{module}.".startswith(f"{RUNTIME}."):
+        return None
+    place = Path(cleanrl.runtime.__file__).parent.joinpath(*module.split(".")[2:])
+    return next((path for path in (place / "__init__.py", place.with_suffix(".py")) if path.is_file()), None)
+
+
+def runtime_homes(module: str) -> list[str]:
+    """The files in which a name of `module` may be: its own, or those that took over from an earlier release's."""
+    return [home for home in (module, *MOVED.get(module, ())) if runtime_path(home)]
 
 
 def imported_by(node: ast.Import | ast.ImportFrom) -> dict[str, Origin]:
@@ -60,7 +67,11 @@ class Module(SourceFile):
         self.name = name
         self.imports: dict[str, Origin] = {}
         self.statements: dict[ast.stmt, set[str]] = {}  # all but the docstring and the imports, and what each binds
-        for statement in self.tree.body[1 if ast.get_docstring(self.tree) else 0 :]:
+        body = self.tree.body[1 if ast.get_docstring(self.tree) else 0 :]
+        if path.name == "__init__.py":  # it only lists names, and an export needs none of its code for loading them
+            listed = (node for node in ast.walk(self.tree) if isinstance(node, ast.ImportFrom))
+            body = [node for node in listed if runtime_path(node.module or "")]
+        for statement in body:
             if isinstance(statement, IMPORTS):
                 self.imports |= imported_by(statement)
             else:
@@ -116,25 +127,27 @@ class Bundle:
 
     def member(self, module: str, name: str, where: ast.stmt | ast.expr) -> Origin:
         """`module.name` as the script spells it."""
-        if runtime_path(f"{module}.{name}"):
+        if runtime_homes(f"{module}.{name}"):
             return Origin(f"{module}.{name}")
-        if not runtime_path(module):
+        if not runtime_homes(module):
             problem = f"{module}.{name} is not in {RUNTIME}, and only that is exported. Copy its code into the script."
             raise self.script.refusal(where, problem)
-        loaded = self.load(module)
-        known = loaded.defined | loaded.imports.keys()
+        known = self.names_in(module)
         if name not in known:
             raise self.script.refusal(where, f"{module} has no {name}.{did_you_mean(name, known)}")
-        return self.resolve(loaded, name)
+        return self.resolve(known[name], name)
+
+    def names_in(self, module: str) -> dict[str, Module]:
+        homes = [self.load(home) for home in runtime_homes(module)]
+        return {name: home for home in reversed(homes) for name in home.defined | home.imports.keys()}
 
     def script_import(self, node: ast.Import | ast.ImportFrom) -> dict[str, Origin]:
         names = imported_by(node)
         if not all(origin.is_ours for origin in names.values()):
             raise self.script.refusal(node, "import cleanrl in a statement of its own.")
-        if "*" in names and runtime_path(source := names["*"].module):
-            module = self.load(source)
+        if "*" in names and runtime_homes(source := names["*"].module):
             used = {name.id for name in global_names(self.script.tree)}
-            names = {name: Origin(source, name) for name in sorted(used & (module.defined | module.imports.keys()))}
+            names = {name: Origin(source, name) for name in sorted(used & self.names_in(source).keys())}
         return {name: self.member(*origin, node) if origin.name else origin for name, origin in names.items()}
 
     def dotted_names(self, tree: ast.Module, modules: dict[str, Origin]) -> Iterator[tuple[ast.expr, Origin]]:
