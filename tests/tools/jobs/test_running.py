@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -210,7 +211,9 @@ def meddle(run):
     Path("meddle").touch()
     status, _, errors = sweep(command)
     first, second = sorted(runs.glob("CartPole-v1__mine__*"))
-    assert status == 130 and "50%: 1 finished, 0 failed, 1 running, 0 waiting" in errors, errors
+    # The second job may have trained a little before the sweep next looks, up to half of its half.
+    percents = re.findall(r"(\d+)%: 1 finished, 0 failed, 1 running, 0 waiting", errors)
+    assert status == 130 and percents and all(50 <= int(percent) <= 75 for percent in percents), errors
     states = [(config_of(run)["status"], config_of(run)["steps"]) for run in (first, second)]
     assert states == [("finished", 256), ("interrupted", 128)]
     assert config_of(first)["git"]["commit"] == commit
