@@ -107,7 +107,10 @@ def ordinary_layers(monkeypatch):
 
 
 @pytest.mark.parametrize("script", QUICK + OTHERS)
-def test_every_script_gives_the_same_episodes_and_weights(script, request):
+def test_every_script_gives_the_same_episodes_and_weights(script, request, monkeypatch):
+    # These two round differently from torch's, by an amount that depends on the CPU. test_optim.py compares them.
+    for optimizer in {"RAdam", "RMSprop"} & vars(import_script(script)).keys():
+        monkeypatch.setattr(import_script(script), optimizer, getattr(torch.optim, optimizer))
     settings = {}
     if family_of(script) == "pixel":
         request.getfixturevalue("ordinary_layers")
@@ -117,8 +120,7 @@ def test_every_script_gives_the_same_episodes_and_weights(script, request):
 
     assert episodes_of(exported) == episodes_of(original)
     assert episodes_of(exported) != episodes_of(untrained), "the updates must reach the episodes"
-    rounding = 1e-4 if script in ("a2c_atari", "pqn", "pqn_atari") else 0  # of RMSprop and RAdam
-    torch.testing.assert_close(weights_of(exported), weights_of(original), rtol=0, atol=rounding)
+    torch.testing.assert_close(weights_of(exported), weights_of(original), rtol=0, atol=0)
     ours, theirs = (
         {tag: [step for step, _ in rows] for tag, rows in scalars_of(run).items() if tag != "charts/SPS"}
         for run in (exported, original)
