@@ -16,6 +16,17 @@ if TYPE_CHECKING:
     from cleanrl.runtime.distributed.ranks import join_ranks, mean_over_ranks, rank_count, shared_run
     from cleanrl.runtime.envs.actions import HybridBox
     from cleanrl.runtime.envs.envs import Envs, Step, stack_steps
+    from cleanrl.runtime.envs.families.games import (
+        GameBox,
+        GameEnv,
+        Position,
+        make_game,
+        match_points,
+        observe_positions,
+        play_games,
+        playout_player,
+        terminal_player,
+    )
     from cleanrl.runtime.envs.families.gymnasium import register_envs_without_velocities
     from cleanrl.runtime.envs.goals import Goals, flatten_goals
     from cleanrl.runtime.envs.masks import append_action_mask, mask_size_of
@@ -68,6 +79,8 @@ __all__ = [
     "Fixed",
     "Fraction",
     "FrameReplay",
+    "GameBox",
+    "GameEnv",
     "Goals",
     "HybridBox",
     "Metrics",
@@ -76,6 +89,7 @@ __all__ = [
     "NonNegative",
     "PackedBox",
     "PhaseReplay",
+    "Position",
     "Positive",
     "PositiveFraction",
     "PrivilegedBox",
@@ -100,15 +114,20 @@ __all__ = [
     "join_ranks",
     "main",
     "make_atari",
+    "make_game",
     "make_gym",
     "make_playground",
     "make_procgen",
     "make_team",
     "mask_size_of",
+    "match_points",
     "mean_over_ranks",
     "notify",
+    "observe_positions",
     "pack_observations",
     "parse",
+    "play_games",
+    "playout_player",
     "rank_count",
     "register_envs_without_velocities",
     "repeat_actions",
@@ -116,6 +135,7 @@ __all__ = [
     "set_learning_rate",
     "shared_run",
     "stack_steps",
+    "terminal_player",
     "up_to",
 ]
 

@@ -8,6 +8,17 @@ this folder are plain already, so both runtimes share one definition.
 
 from cleanrl.runtime.envs.actions import HybridBox
 from cleanrl.runtime.envs.envs import Step, stack_steps
+from cleanrl.runtime.envs.families.games import (
+    GameBox,
+    GameEnv,
+    Position,
+    make_game,
+    match_points,
+    observe_positions,
+    play_games,
+    playout_player,
+    terminal_player,
+)
 from cleanrl.runtime.envs.families.gymnasium import register_envs_without_velocities
 from cleanrl.runtime.envs.goals import Goals
 from cleanrl.runtime.envs.masks import append_action_mask, mask_size_of

@@ -2,6 +2,7 @@
 
 from cleanrl.runtime.envs.families.atari import Atari
 from cleanrl.runtime.envs.families.envpool import Envpool
+from cleanrl.runtime.envs.families.games import Games
 from cleanrl.runtime.envs.families.gymnasium import Gymnasium
 from cleanrl.runtime.envs.families.pettingzoo import PettingZoo
 from cleanrl.runtime.envs.families.playground import Playground
@@ -14,6 +15,7 @@ FAMILIES: list[Family] = [
     Playground(),  # playground/Name
     Envpool(),  # envpool/Name
     PettingZoo(),  # pettingzoo/name
+    Games(),  # openspiel/name, or a class with legal_moves
     Procgen(),  # a game's name
     Atari(),  # registered with ale-py's env
     VectorEnvs(),  # registered with only a vector entry point
