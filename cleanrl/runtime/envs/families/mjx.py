@@ -16,6 +16,7 @@ from cleanrl.runtime.errors import NonFinite, notify
 from cleanrl.runtime.seeding import derive_seed
 
 # The host looks at the device once in this many steps, to collect finished episodes and to renew the spare starts.
+# So an env that ends twice between two visits begins twice from the same start.
 STEPS_BETWEEN_VISITS = 16
 FILM_HEIGHT, FILM_WIDTH = 240, 320
 
