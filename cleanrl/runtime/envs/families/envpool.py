@@ -77,7 +77,10 @@ class Envpool(VectorEnvs):
 
 
 def make_pool_game(args: Any) -> "PoolEnv":
-    """An Atari or ViZDoom game, which envpool itself shrinks, turns grey and stacks as the script's flags say."""
+    """An Atari or ViZDoom game, which envpool itself shrinks, turns grey and stacks as the script's flags say.
+
+    An Atari game's first stack repeats the first frame, where ALE's own is filled with blank ones.
+    """
     is_atari_game = envpool_family(args.env_id) == "atari"
     flags = dict(list(FLAG_FOR_POOL_OPTION.items())[: None if is_atari_game else 4])
     for key in args.env_kwargs.keys() & flags.keys():
