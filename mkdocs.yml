@@ -42,7 +42,6 @@ nav:
       - GPUs: gpu.md
       - Clusters and several GPUs: cluster.md
       - Reports: reports.md
-      - Publishing results: publishing.md
       - The Hugging Face Hub: hub.md
       - Coming from CleanRL: from-cleanrl.md
   - Simulators:

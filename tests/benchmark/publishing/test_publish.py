@@ -66,8 +66,8 @@ def test_a_small_result_gives_both_scores_to_the_last_bit(env, every):
 
 def test_the_commands_and_blocks_on_the_page():
     write_seeds([400, 420], name="ppo", script="ppo")
-    Path("README.md").write_text("".join(doc_blocks("docs/publishing.md", "markdown")))
-    report, *publishing = doc_commands("docs/publishing.md")
+    Path("README.md").write_text("".join(doc_blocks("benchmark/publishing/README.md", "markdown")))
+    report, *publishing = doc_commands("benchmark/publishing/README.md")
     for words in publishing:
         assert words[:3] == ["python", "-m", "benchmark.publishing"]
         if words[3] != "replay":  # it needs real runs, and has tests of its own
