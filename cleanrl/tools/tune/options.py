@@ -45,9 +45,9 @@ class Options(JobOptions):
     seed: Annotated[int, between(0, 1_000_000)] = 1  # the study's seed, which decides all others
     workers: Annotated[int, between(1, 10_000)] | None = None  # runs at once; by default as many as fit
     validation_seeds: Annotated[int, between(2, MAX_SEEDS)] = 4  # fresh seeds for the final comparison
-    trials: Annotated[int, between(1, MAX_TRIALS)] | None = None  # ASHA: by default from the size of the space
-    grace_period: Annotated[int, between(1, MAX_RUNG)] | None = None  # ASHA: no pruning before this step
-    reduction_factor: Annotated[int, between(2, 100)] = 3  # ASHA: one trial in N passes each rung
+    trials: Annotated[int, between(1, MAX_TRIALS)] | None = None  # ASHA: by default 10, and up to 5 for each flag
+    grace_period: Annotated[int, between(1, MAX_RUNG)] | None = None  # ASHA: first rung; by default budget / factor
+    reduction_factor: Annotated[int, between(2, 100)] = 3  # ASHA: 1 in N passes a rung; the next is N times as far
     top: Annotated[int, between(1, 100)] = 3  # ASHA: how many of the best trials are confirmed
     confirm_seeds: Annotated[int, between(1, MAX_SEEDS)] = 4  # ASHA: seeds for each of them
     storage: str | None = None  # ASHA: an Optuna storage's URL; by default SQLite in the study's folder
