@@ -101,6 +101,7 @@ class Args(CommonArgs):
         based_on="ppo",
         algorithm="ppo",
         needs=lambda args: Needs(width=args.hidden_size, vectors=args.num_envs * args.num_steps),
+        after_cloning={"norm_obs": False, "learning_rate": 1e-4, "target_kl": 0.02},
         check_flags="--num-steps 16 --hidden-size 64 --learning-rate 3e-3 --num-minibatches 2 --update-epochs 4",
         check_steps=lambda updates: 16 * updates,
     )

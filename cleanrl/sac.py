@@ -14,7 +14,7 @@ states in between, so the critics count about a fifth of the entropy bonus. --n-
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -88,6 +88,8 @@ class Args(CommonArgs):
     """learn the temperature"""
     target_entropy_scale: Fraction = 0.5
     """the entropy that the temperature aims for, as a part of the uniform policy's"""
+    actor_starts: Natural = field(default=0, kw_only=True)
+    """steps in which only the critics learn, so that they do not mislead an actor that is good already"""
     convert_units: Shaping[bool] = True
     """bring observations and rewards to about size 1, if random play shows that they are far from it"""
 
@@ -97,6 +99,13 @@ class Args(CommonArgs):
         algorithm="sac",
         other_scripts={"masked": "ddqn_per", "continuous": "sac_continuous_action", "pixel": "sac_atari"},
         needs=lambda args: Needs(width=args.hidden_size, vectors=args.buffer_size),
+        after_cloning={
+            "learning_starts": 0,
+            "actor_starts": 5_000,
+            "policy_lr": 3e-5,
+            "alpha": 0.01,
+            "autotune": False,
+        },
         check_flags="--hidden-size 64 --buffer-size {steps} --batch-size 64 --learning-starts 512 "
         "--updates-per-step 1/8 --policy-lr 3e-3 --q-lr 5e-3 --target-network-frequency 1 --tau 0.1 "
         "--alpha 0.1",
@@ -289,7 +298,7 @@ def train(args: Args) -> Path:
             if replay.added > args.learning_starts:
                 for number in run.due(every=1 / args.updates_per_step):
                     steps = replay.sample_sequences(args.batch_size, args.n_step)
-                    trains_actor = number % args.policy_frequency == 0
+                    trains_actor = number % args.policy_frequency == 0 and run.step >= args.actor_starts
                     run.log(update(steps, trains_actor, number % args.target_network_frequency == 0))
             run.checkpoint()
     return run.folder

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     )
     from cleanrl.runtime.envs.families.gymnasium import register_envs_without_velocities
     from cleanrl.runtime.envs.goals import Goals, flatten_goals
+    from cleanrl.runtime.envs.logged import NO_ENV
     from cleanrl.runtime.envs.masks import append_action_mask, mask_size_of
     from cleanrl.runtime.envs.packing import PackedBox, pack_observations
     from cleanrl.runtime.envs.simulators import (
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         flatten_observations,
         flatten_privileged,
         make_atari,
+        make_for_data,
         make_gym,
         make_playground,
         make_procgen,
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from cleanrl.runtime.envs.units import Units
     from cleanrl.runtime.envs.wrappers import repeat_actions
     from cleanrl.runtime.errors import BadInput, notify, require
+    from cleanrl.runtime.replay.datasets import Dataset
     from cleanrl.runtime.replay.episodes import EpisodeReplay
     from cleanrl.runtime.replay.frames import FrameReplay
     from cleanrl.runtime.replay.priorities import SumTree
@@ -69,11 +72,13 @@ if TYPE_CHECKING:
     from cleanrl.runtime.settings.traits import Needs, Traits
 
 __all__ = [
+    "NO_ENV",
     "Actors",
     "Adam",
     "BadInput",
     "CommonArgs",
     "Count",
+    "Dataset",
     "Envs",
     "EpisodeReplay",
     "Fixed",
@@ -114,6 +119,7 @@ __all__ = [
     "join_ranks",
     "main",
     "make_atari",
+    "make_for_data",
     "make_game",
     "make_gym",
     "make_playground",

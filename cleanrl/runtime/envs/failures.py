@@ -82,5 +82,5 @@ def needs_extra(extra: str) -> Iterator[None]:
             raise BadInput("Procgen needs the Qt 5 libraries. On Debian or Ubuntu: apt install libqt5gui5") from error
         reason = str(error).partition("\n")[0]
         raise BadInput(
-            f'This env needs the {extra} extra ({reason}). In the project\'s folder: pip install -e ".[{extra}]"'
+            f'This needs the {extra} extra ({reason}). In the project\'s folder: pip install -e ".[{extra}]"'
         ) from error

@@ -56,6 +56,11 @@ def make_gym(args: CommonArgs, *kinds: EnvKind) -> gym.Env:
     return env
 
 
+def make_for_data(args: CommonArgs, *kinds: EnvKind) -> gym.Env:
+    """As `make_gym`, for a script that learns from data. If --env-id is NO_ENV, the env has only the data's spaces."""
+    return make_gym(args, *kinds)
+
+
 def make_atari(args: Any) -> AnyEnv:
     """Stacks of grey uint8 frames, raw rewards and whole games, with `life_lost` in each step's info.
 

@@ -145,8 +145,8 @@ def units_of(envs: Any, steps: int, longest: int, reward_factor: float) -> Units
     return units
 
 
-def observation_conversion(rows: np.ndarray) -> tuple[Any, ...]:
-    """The offset and the scale of each column, or nothing if they are all of ordinary size."""
+def observation_conversion(rows: np.ndarray, always: bool = False) -> tuple[Any, ...]:
+    """The offset and the scale of each column, or nothing if all are of ordinary size, unless `always`."""
     is_reading = np.abs(rows) < OUT_OF_RANGE
     counts = np.maximum(is_reading.sum(0), 1)
     mean = np.where(is_reading, rows, 0).sum(0) / counts
@@ -159,7 +159,7 @@ def observation_conversion(rows: np.ndarray) -> tuple[Any, ...]:
     spreads = spread[varies] if varies.any() else np.ones(1)
     is_small = spreads.min() < LEAST_SPREAD or np.median(spreads) < LEAST_TYPICAL_SPREAD
     is_drowned = np.any(varies & (size > LARGEST_OFFSET) & (size > DROWNING_OFFSET * spread))
-    if is_reading.all() and size.max() <= LARGEST_OBSERVATION and not (is_small or is_drowned):
+    if is_reading.all() and size.max() <= LARGEST_OBSERVATION and not (is_small or is_drowned or always):
         return ()
     return np.where(is_kept, 0, mean), np.where(is_kept, 1, np.where(varies, spread, size))
 

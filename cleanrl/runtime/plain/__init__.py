@@ -21,12 +21,14 @@ from cleanrl.runtime.envs.families.games import (
 )
 from cleanrl.runtime.envs.families.gymnasium import register_envs_without_velocities
 from cleanrl.runtime.envs.goals import Goals
+from cleanrl.runtime.envs.logged import NO_ENV
 from cleanrl.runtime.envs.masks import append_action_mask, mask_size_of
 from cleanrl.runtime.envs.packing import PackedBox, pack_observations
 from cleanrl.runtime.envs.simulators import action_bounds
 from cleanrl.runtime.envs.units import Units
 from cleanrl.runtime.envs.wrappers import repeat_actions
 from cleanrl.runtime.plain.compute import Adam, RAdam, RMSprop, gradient_step, set_learning_rate
+from cleanrl.runtime.plain.data import make_for_data
 from cleanrl.runtime.plain.envs import Envs, flatten_goals, flatten_observations, flatten_privileged, make_gym
 from cleanrl.runtime.plain.games import make_atari, make_procgen
 from cleanrl.runtime.plain.replay import EpisodeReplay, FrameReplay, PhaseReplay, Replay
@@ -48,6 +50,7 @@ from cleanrl.runtime.plain.settings import (
     require,
     up_to,
 )
+from cleanrl.runtime.replay.datasets import Dataset
 from cleanrl.runtime.replay.priorities import SumTree
 from cleanrl.runtime.run.logs import Metrics
 from cleanrl.runtime.settings.flags import Fixed, Shaping

@@ -46,6 +46,7 @@ def first_config(args: CommonArgs, source: str) -> dict[str, Any]:
         **(ORIGINAL if is_unedited else ORIGINAL | edited),
         "based_on": args.traits.based_on,
         "algorithm": args.traits.algorithm,
+        **({"clone_for": args.traits.clone_for(args)} if args.traits.clone_for else {}),
         "settings": settings | {"exp_name": args.exp_name or Path(__file__).stem},
         "resolved": {"runtime": "plain", "precision": "fp32", "compile": "off", "cuda_graphs": "off"},
         "changes": [],
@@ -135,6 +136,9 @@ class Run:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.start_time
+
+    def count_update(self) -> None:
+        self.envs.steps += 1
 
     def has_budget(self, steps: int) -> bool:
         return self.step + steps <= self.args.total_timesteps

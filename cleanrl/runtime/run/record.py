@@ -35,6 +35,7 @@ def new_config(args: CommonArgs, source: Source) -> dict[str, Any]:
         **script_record(source),
         "based_on": args.traits.based_on,
         "algorithm": getattr(args.traits, "algorithm", ""),
+        **({"clone_for": args.traits.clone_for(args)} if args.traits.clone_for else {}),
         "status": "running",
         "steps": 0,
         "seconds": 0.0,

@@ -22,6 +22,7 @@ from cleanrl.runtime.envs.protocol import Episode, MakeEnv
 from cleanrl.runtime.envs.simulators import rehearse
 from cleanrl.runtime.envs.units import Units
 from cleanrl.runtime.errors import NO_ROOM_TO_WRITE, BadInput, Failure, Interrupted, NonFinite, notify, require
+from cleanrl.runtime.files import score_text
 from cleanrl.runtime.run.clock import Clock, StopRequest, multiples_passed
 from cleanrl.runtime.run.folder import RunFolder
 from cleanrl.runtime.run.live_code import source_of
@@ -199,6 +200,10 @@ class Run:
             self.variables.enter_loop()
         return self.step + steps <= self.args.total_timesteps and not self.has_reached_return
 
+    def count_update(self) -> None:
+        """For a script that only learns from data, whose step is one update."""
+        self.envs.steps += 1
+
     def due(self, every: float, steps: int | None = None) -> range:
         """The events, of one every `every` transitions, that fell in the last step of the envs; numbered from 0.
 
@@ -270,11 +275,18 @@ class Run:
                 error = late_error
             if error is not None:
                 self.fail(error)
-        print(f"{self.logs.score()}, {self.step:,} steps in {self.config['seconds']:,.0f} s: {self.folder}", flush=True)
+        print(f"{self.outcome()} in {self.config['seconds']:,.0f} s: {self.folder}", flush=True)
         if self.args.upload_model:
             upload_finished_run(self.folder, self.args)
 
     # The rest serves the methods above.
+
+    def outcome(self) -> str:
+        if not self.args.traits.is_offline:
+            return f"{self.logs.score()}, {self.step:,} steps"
+        was_played = self.side_work.done_at["evaluate"] == self.step
+        score = f"Mean return {score_text(self.side_work.last_score)} in {self.args.eval_episodes} test episodes"
+        return f"{score if was_played else 'Not tested on a simulator'}, {self.step:,} updates"
 
     def choose_device(self, name: str) -> torch.device:
         return choose_device(name, self.args.cuda)
@@ -311,6 +323,8 @@ class Run:
             self.args, self.device, self.networks, updates, self.resolved, self.envs.busy_cores, accelerated
         )
         self.resolved |= {"device": str(self.device), "updates_per_step": self.updates_per_step}
+        if self.args.traits.is_offline:
+            self.resolved["steps_are_updates"] = True
         if protocol := self.envs.metadata.get("protocol"):
             self.resolved["protocol"] = protocol
 

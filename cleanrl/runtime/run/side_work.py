@@ -9,6 +9,7 @@ from typing import Any
 
 from cleanrl.runtime.envs.envs import Envs
 from cleanrl.runtime.envs.failures import is_env_failure
+from cleanrl.runtime.envs.logged import NO_ENV
 from cleanrl.runtime.envs.protocol import MakeEnv
 from cleanrl.runtime.errors import BadInput, notify
 from cleanrl.runtime.run.clock import Clock, StopRequest, multiples_passed
@@ -64,7 +65,8 @@ class SideWork:
             self.owed.append("film")
 
     def note_the_end(self, step: int) -> None:
-        wanted = {"evaluate": self.args.save_model, "film": self.args.capture_video}
+        has_no_other_score = self.args.traits.is_offline and self.args.env_id != NO_ENV
+        wanted = {"evaluate": self.args.save_model or has_no_other_score, "film": self.args.capture_video}
         self.owed += [work for work in wanted if wanted[work] and self.done_at[work] != step and work not in self.owed]
 
     def do_what_is_owed(self, step: int) -> None:

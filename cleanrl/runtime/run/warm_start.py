@@ -28,8 +28,12 @@ def start_from(args: CommonArgs, make_env: MakeEnv, envs: Envs, parts: dict[str,
             f"The networks of {folder} were built with {flag_name(name)} {old}, not {value}. Leave that flag out.",
         )
     learned = {name: part for name, part in parts.items() if is_learned(part, envs.num_envs)}
-    if learned.keys() == {"agent"}:
-        saved: dict[str, Any] = {"agent": load_model(folder)}
+    if config.get("clone_for") and not args.traits.clone_for:
+        require_clone_fits(config, args)
+        learned, clone = {"agent": parts["agent"]}, load_model(folder)
+        saved: dict[str, Any] = {"agent": parts["agent"].state_dict() | clone}  # the rest, such as a critic, is new
+    elif learned.keys() == {"agent"}:
+        saved = {"agent": load_model(folder)}
     else:
         saved = load_tensors(folder / "checkpoint.pt").get("parts", {})
     for name, part in learned.items():
@@ -47,6 +51,19 @@ def start_from(args: CommonArgs, make_env: MakeEnv, envs: Envs, parts: dict[str,
             ) from error
     notify(f"Starting with {', '.join(learned)} from step {config.get('steps', 0):,} of {folder}.")
     return {"id": config.get("id"), "steps": config.get("steps"), "parts": list(learned)}
+
+
+def require_clone_fits(config: dict[str, Any], args: CommonArgs) -> None:
+    """Two actors may have weights of the same shapes, and still compute otherwise."""
+    require(
+        args.traits.after_cloning is not None,
+        f"This script cannot start from a run of {config['script']}.py. PPO's and SAC's scripts for vectors can.",
+    )
+    require(
+        config["clone_for"] == args.traits.algorithm,
+        f"{args.init_from} holds an actor for {config['clone_for']}. Clone again for {args.traits.algorithm}, "
+        f"as `{config['script']}.py --help` explains.",
+    )
 
 
 def is_learned(part: Any, num_envs: int) -> bool:

@@ -266,7 +266,8 @@ def settings_to_inherit(args_class: Any, given: Mapping[str, Any]) -> dict[str, 
             names = {name for name in names if kinds[name].shaping or name in ("env_id", "env_kwargs", "wrappers")}
     settings = {name: value for name, value in settings_of(config).items() if name in names}
     require_trusted(settings | {name: given[name] for name in given.keys() & {"env_id"}}, folder, given, config)
-    return settings
+    is_from_clone = config.get("clone_for") and not resumed
+    return settings | dict(args_class.traits.after_cloning or {}) if is_from_clone else settings
 
 
 def with_settings(args: CommonArgs, **settings: Any) -> Any:

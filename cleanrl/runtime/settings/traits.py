@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Needs(NamedTuple):
@@ -28,6 +28,13 @@ class Traits:
     needs: Callable[[Any], Needs] | None = None
     """what a run with these `args` takes of a machine"""
 
+    data: Literal["none", "prior", "only", "demonstrations"] = "none"
+    """whether it learns from --dataset: beside its own play, from that alone, or from that alone by imitating it"""
+    clone_for: Callable[[Any], str] | None = None
+    """if it trains only an actor: the `algorithm` whose scripts have that actor under these `args`"""
+    after_cloning: Mapping[str, Any] | None = None
+    """its defaults when --init-from names such an actor, which it refuses without them"""
+
     check_flags: str = ""
     """flags with which it learns the tiny tasks of `cleanrl check` quickly; {steps} stands for the budget"""
     check_steps: Callable[[int], int] | None = None
@@ -36,3 +43,8 @@ class Traits:
     """flags that make its targets look only one step ahead, if they can look further"""
     bootstraps: Callable[[Any], bool] = field(default=lambda args: True)
     """whether it learns a value under these `args`, and so can make up for a time limit"""
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it never plays while it learns, so that a step is one update."""
+        return self.data in ("only", "demonstrations")

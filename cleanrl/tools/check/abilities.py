@@ -143,6 +143,8 @@ def why_not_applicable(ability: Ability, subject: Subject) -> str | None:
         return "`act` returns no state"
     if ability is BOUNDS and not subject.takes_levers:
         return "the actions are discrete"
+    if ability in (CREDIT, TIME_LIMIT, TERMINATION) and subject.traits.data == "demonstrations":
+        return "the script imitates, and does not weigh rewards"
     if ability is TIME_LIMIT and not subject.traits.bootstraps(subject.make_args()):
         return "with these settings it learns no value to bootstrap from"
     return None

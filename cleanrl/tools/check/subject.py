@@ -21,6 +21,7 @@ from cleanrl.runtime.run.playing import evaluate_agent
 from cleanrl.runtime.settings.flags import OPERATIONAL_FLAGS, CommonArgs, with_settings
 from cleanrl.runtime.settings.parsing import parse
 from cleanrl.runtime.tensorfiles import load_model
+from cleanrl.tools.check.data import random_episodes
 from cleanrl.tools.check.goal_tasks import WithGoals
 from cleanrl.tools.check.pair import PAIR_ID, registered_pair
 from cleanrl.tools.check.tasks import Cues, Family, FinalForkWithRival, Lopsided, Record, Task
@@ -147,6 +148,8 @@ class Subject:
         family: Family = "continuous" if task is Lopsided and self.family != "goal" else self.family
         with tempfile.TemporaryDirectory(prefix="cleanrl-check-") as runs_dir, self.crashes_explained():
             args = with_settings(self.make_args(task, updates, seed, one_step), runs_dir=runs_dir)
+            if self.traits.data != "none":
+                args.dataset = random_episodes(task(family, Record()), self.traits.data == "demonstrations", seed)
             with registered(task, family, trial.exploring):
                 folder = script.train(args)
                 if not isinstance(folder, str | Path):

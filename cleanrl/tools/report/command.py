@@ -13,7 +13,7 @@ from cleanrl.runtime.sharing.card import printable_line
 from cleanrl.tools.metric import EPISODE_TAG, MAX_WINDOW, TRAINING_RETURN, chosen_metric
 from cleanrl.tools.report.output.across_envs import aggregate_table, find_suites, improvement_table, profile_panels
 from cleanrl.tools.report.output.atari_5 import atari_5_table
-from cleanrl.tools.report.output.curves import curve_panels, plotted_data
+from cleanrl.tools.report.output.curves import curve_panels, plotted_data, steps_label
 from cleanrl.tools.report.output.facts import with_caption
 from cleanrl.tools.report.output.figures import MAX_LINES, Layout, Panel, interval_figure, line_figure, styled
 from cleanrl.tools.report.output.folder import Report, require_usable_folder
@@ -90,8 +90,10 @@ def add_curves(report: Report, groups: Sequence[Group], labels: Sequence[str], o
     y_label, is_return = options.metric.name, options.metric.tag == EPISODE_TAG
     y_key, what = ("return", "episodes") if is_return else ("value", "value" + "s" * (options.smooth > 1))
     caption = f"The mean over seeds of each run's last {options.smooth} {what}, with its 95% interval."
+    if is_return and any(run.is_offline for group in groups for run in group.runs):
+        caption += " A run that learned from data alone shows its evaluations, and is scored by the last of them."
     panels = curve_panels(groups, "steps")
-    figure = line_figure(panels, labels, "Steps", y_label, options.layout)
+    figure = line_figure(panels, labels, steps_label(groups), y_label, options.layout)
     report.add_figure("curves_steps", figure, caption, "Learning curves")
     report.add_data(plotted_data("curves_steps", panels, ("env", "step", y_key)))
 

@@ -86,6 +86,11 @@ class LoggedRun:
         return self.config.get("resolved", {})
 
     @property
+    def is_offline(self) -> bool:
+        """It learned from data alone, so its steps are updates, and its returns are those of its evaluations."""
+        return bool(self.resolved.get("steps_are_updates"))
+
+    @property
     def budget(self) -> int:
         """Scripts round a budget to whole rollouts. A run that ended in another way had only the steps that it took."""
         given = self.settings.get("total_timesteps")

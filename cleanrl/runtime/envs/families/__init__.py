@@ -4,6 +4,7 @@ from cleanrl.runtime.envs.families.atari import Atari
 from cleanrl.runtime.envs.families.envpool import Envpool
 from cleanrl.runtime.envs.families.games import Games
 from cleanrl.runtime.envs.families.gymnasium import Gymnasium
+from cleanrl.runtime.envs.families.no_env import NoEnv
 from cleanrl.runtime.envs.families.pettingzoo import PettingZoo
 from cleanrl.runtime.envs.families.playground import Playground
 from cleanrl.runtime.envs.families.procgen import Procgen
@@ -12,6 +13,7 @@ from cleanrl.runtime.envs.protocol import AnyEnv, Family
 
 # The first row that fits is taken.
 FAMILIES: list[Family] = [
+    NoEnv(),  # no-env
     Playground(),  # playground/Name
     Envpool(),  # envpool/Name
     PettingZoo(),  # pettingzoo/name

@@ -28,6 +28,11 @@ def seed_curves(group: Group, axis: str, points: int) -> tuple[np.ndarray, np.nd
     return grid, np.array(returns)
 
 
+def steps_label(groups: Sequence[Group]) -> str:
+    kinds = {"updates" if run.is_offline else "steps" for group in groups for run in group.runs}
+    return " or ".join(sorted(kinds)).capitalize()
+
+
 def curve_panels(groups: Sequence[Group], axis: str) -> list[Panel]:
     panels, by_env = [], partition(groups, lambda group: group.env)
     points = GRID_POINTS // 2 if len(by_env) > MANY_ENVS else GRID_POINTS

@@ -40,13 +40,16 @@ def read_run_folder(folder: Path, metric: Metric = TRAINING_RETURN) -> LoggedRun
         run.flag("unverified", f"no episode ends after step {curve.steps[-1]:,.0f}, so episodes.csv may be cut short")
     if metric == TRAINING_RETURN:
         run.evaluation = final_evaluation(folder, run)
-    if metric.tag == EPISODE_TAG:
+    if metric.tag == EPISODE_TAG and not run.is_offline:
         return with_metric(run, metric, [], [])
-    steps, values = read_own_tag(folder, metric.tag).T
+    steps, values = read_own_tag(folder, EVALUATION_TAG if metric.tag == EPISODE_TAG else metric.tag).T
     # The events' own clock would count evaluations and videos as training.
     seconds = np.interp(steps, [0, *curve.steps, run.steps], [0, *curve.seconds, run.seconds])
     run.steps = int(steps.max(initial=run.steps))
-    return with_metric(run, metric, np.column_stack([steps, values, seconds]), logged_tags(folder))
+    rows = np.column_stack([steps, values, seconds])
+    if metric.tag == EPISODE_TAG:
+        run.curve, run.is_averaged = checked_curve(rows), True
+    return with_metric(run, metric, rows, logged_tags(folder))
 
 
 def read_hub_run(
@@ -64,7 +67,7 @@ def read_hub_run(
 def final_evaluation(folder: Path, run: LoggedRun) -> Evaluation | None:
     """An evaluation before the last step is not the final model's. Damaged events leave the training score usable."""
     settings = run.settings
-    if not (settings.get("save_model") or settings.get("eval_frequency")):
+    if not (settings.get("save_model") or settings.get("eval_frequency") or run.is_offline):
         return None
     with suppress(BadInput):
         for step, score in read_own_tag(folder, EVALUATION_TAG)[-1:]:

@@ -38,6 +38,8 @@ def flag_state(run: LoggedRun, score: str) -> None:
 
 def flag_score(run: LoggedRun, score: str, when: str = "") -> None:
     nothing = "no episode ended" if run.metric.tag == EPISODE_TAG else f"it logs no {run.metric.tag}"
+    if run.is_offline and run.metric.tag == EPISODE_TAG:
+        nothing = "it was not evaluated on a simulator"
     if score not in run.scores:
         run.flag("no-score", ("no checkpoint came after its first episode" if run.scores else nothing) + when)
     elif run.curve.steps[-1] < run.steps / 2:

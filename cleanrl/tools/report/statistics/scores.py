@@ -52,7 +52,7 @@ def scores_of(run: LoggedRun, interval: int | None = None) -> dict[str, float]:
     if run.status == CITED:
         return dict.fromkeys(SCORES, float(run.curve.returns[-1]))
     scores = {LAST_100: float(trailing_means(run, np.array([len(run.curve.steps) - 1]), run.metric.window)[0])}
-    if run.metric != TRAINING_RETURN:
+    if run.metric != TRAINING_RETURN or run.is_offline:
         return scores
     interval = interval or checkpoint_interval(run.env)
     if interval and len(episodes := checkpoint_episodes(run, interval)):
