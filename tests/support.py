@@ -18,9 +18,12 @@ import torch
 
 from cleanrl.runtime import Run, parse
 from cleanrl.tools.scripts import import_script, shipped_scripts
+from tests.datasets import random_dataset
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = shipped_scripts()
+OFFLINE = ["bc", "iql", "td3_bc_continuous_action"]  # they play no episode while they learn
+RECURRENT_SCRIPTS = ["ppo_atari_lstm", "ppo_lstm", "ppo_trxl"]
 # A run of well under a second. Each script takes those of these flags that it has.
 TINY = {
     "total_timesteps": 256,
@@ -36,6 +39,12 @@ TINY = {
     "critic_hidden_size": 32,
     "num_blocks": 1,
     "lstm_size": 8,
+    "trxl_dim": 8,
+    "trxl_num_layers": 1,
+    "trxl_memory_length": 4,
+    "cg_steps": 3,
+    "simulations": 2,
+    "match_pairs": 1,
     "channels": 4,
     "batch_size": 16,
     "buffer_size": 200,
@@ -61,6 +70,8 @@ def family_of(script):
     name = Path(script).stem
     if "atari" in name or "procgen" in name:
         return "pixel"
+    if name in ("alphazero", "q_learning"):
+        return "game" if name == "alphazero" else "table"
     if name.endswith("_her"):
         return "goal"
     return "continuous" if "continuous" in name or "playground" in name else "discrete"
@@ -74,6 +85,10 @@ def tiny_env(script):
         return {"env_id": "tests.envs:Catch-v0"}
     if family_of(script) == "goal":
         return {"env_id": "tests.envs:Reach-v0"}
+    if family_of(script) == "game":
+        return {"env_id": "openspiel/tic_tac_toe"}
+    if family_of(script) == "table":
+        return {"env_id": "CliffWalking-v1", "env_kwargs": {"max_episode_steps": 25}}
     env_id = "Pendulum-v1" if family_of(script) == "continuous" else "CartPole-v1"
     return {"env_id": env_id, "env_kwargs": {"max_episode_steps": 25}}
 
@@ -87,7 +102,10 @@ def tiny_flags(script, **settings):
     """The command line of a tiny run. `script` is a shipped script's name, or a path."""
     known = {field.name for field in dataclasses.fields(import_script(script).Args)}
     defaults = {name: value for name, value in TINY.items() if name in known}
-    return as_flags(defaults | ({} if "env_id" in settings else tiny_env(script)) | settings)
+    settings = defaults | ({} if "env_id" in settings else tiny_env(script)) | settings
+    if "dataset" in known - settings.keys():
+        settings["dataset"] = random_dataset(settings["env_id"], settings.get("env_kwargs", {}))
+    return as_flags(settings)
 
 
 def train_with(script, *flags):

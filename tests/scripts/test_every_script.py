@@ -19,6 +19,8 @@ from cleanrl.tools.loading import load_run
 from cleanrl.tools.scripts import import_script
 from tests.pages import explained_tags, page_of
 from tests.support import (
+    OFFLINE,
+    RECURRENT_SCRIPTS,
     ROOT,
     SCRIPTS,
     SHORT,
@@ -39,7 +41,8 @@ CLEANRL = tomllib.loads((ROOT / "tests/fixtures/cleanrl_interface.toml").read_te
 DISCRETE, CONTINUOUS, PIXEL = (
     [script for script in SCRIPTS if family_of(script) == family] for family in ("discrete", "continuous", "pixel")
 )
-SQUASHED = [script for script in CONTINUOUS if not script.startswith(("ppo", "a2c"))]
+SQUASHED = [script for script in CONTINUOUS if not script.startswith(("ppo", "a2c", "trpo"))]
+WITH_NETWORKS = [script for script in SCRIPTS if family_of(script) != "table"]
 # Each script has its own version of these. Any other name means the same code everywhere.
 OWN_NAMES = {"Args", "Agent", "Batch", "Critics", "make_env", "make_batch", "train"}
 OTHER_SIZES = {"num_envs", "num_steps", "batch_size", "n_step", "update_epochs", "e_policy", "e_auxiliary", "noop_max"}
@@ -112,7 +115,7 @@ def test_its_traits_name_itself_and_scripts_that_exist(script):
     assert all(size >= 0 for size in args.traits.needs(args))
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", WITH_NETWORKS)
 def test_only_a_shaping_flag_changes_the_shapes_of_the_agents_weights(script):
     def shapes(**changes):
         agent = module.Agent(envs.observation_space, envs.action_space, with_settings(args, **changes))
@@ -129,7 +132,7 @@ def test_only_a_shaping_flag_changes_the_shapes_of_the_agents_weights(script):
         assert shapes(**others) == shapes() != shapes(hidden_size=args.hidden_size + 1)
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", WITH_NETWORKS)
 def test_a_huge_size_is_refused_with_its_limit_before_anything_is_built(script):
     """Every whole number that shapes the model is a size."""
     args_class, flags = import_script(script).Args, tiny_flags(script, total_timesteps=10**12)
@@ -179,7 +182,7 @@ def test_act_has_one_form_and_changes_nothing(script, short_run):
     obs = first.expand(50, *first.shape)
     greedy, state = run.agent.act(obs, None, True)
     sampled, _ = run.agent.act(obs)
-    assert len(state) == len(obs) if "lstm" in script else state is None
+    assert len(state) == len(obs) if script in RECURRENT_SCRIPTS else state is None
     has_parts = script in CONTINUOUS or script == "ppo_pettingzoo"  # one lever, or a team of one
     shape = (2,) if family_of(script) == "goal" else (1,) if has_parts else ()
     assert greedy.shape == sampled.shape == (len(obs), *shape)
@@ -204,7 +207,7 @@ def test_act_has_one_form_and_changes_nothing(script, short_run):
 def test_unusual_spaces_train_and_every_action_is_in_its_space(script, observations, actions):
     env_kwargs = {"observations": observations, "actions": actions}
     folder = train_tiny(script, env_id=SPACES, env_kwargs=env_kwargs, total_timesteps=128, save_model=True)
-    assert len(episodes_of(folder)) == 12
+    assert len(episodes_of(folder)) == (0 if script in OFFLINE else 12)
 
 
 @pytest.mark.parametrize("actions", ["infinite", "half-infinite", "largest"])
@@ -223,5 +226,5 @@ def test_no_number_may_be_nan_or_negative_and_the_budget_must_cover_an_update(sc
             for value in ["nan"] if name in ("target_entropy", "v_min", "v_max", "stop_at_return") else ["nan", "-1"]:
                 with pytest.raises(BadInput, match=flag_name(name)):
                     parse(args_class, [*flags, flag_name(name), value])
-    with pytest.raises(BadInput, match="--total-timesteps"):
-        parse(args_class, [*flags, "--total-timesteps", "8"])
+    with pytest.raises(BadInput, match="--total-timesteps"):  # some make an update at every step
+        parse(args_class, [*flags, "--total-timesteps", "1" if script in [*OFFLINE, "q_learning"] else "8"])

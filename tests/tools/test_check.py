@@ -12,13 +12,14 @@ from cleanrl.tools import cli
 from cleanrl.tools.check.subject import Subject, Trial
 from cleanrl.tools.check.tasks import CutFork, FinalFork, Fork, Lopsided, PaysLeft, Record
 from cleanrl.tools.scripts import import_script
-from tests.support import SCRIPTS, doc_blocks, edited_copy, family_of, run_cleanrl
+from tests.support import RECURRENT_SCRIPTS, SCRIPTS, doc_blocks, edited_copy, family_of, run_cleanrl
 
 REWARD, OBSERVATION, PIXELS, MEMORY = "learning from reward", "using the observation", "seeing pixels", "memory"
 CREDIT, BOUNDS, TEAMS = "delayed credit", "respecting action bounds", "telling agents apart"
 TIME_LIMIT, TERMINATION = "bootstrapping at a time limit", "not bootstrapping at a termination"
 HINDSIGHT, UNITS = "learning in hindsight", "any units"
 CORE = {REWARD, OBSERVATION, UNITS, CREDIT, TIME_LIMIT, TERMINATION}
+CHECKED = [script for script in SCRIPTS if family_of(script) not in ("game", "table")]
 RECURRENT = Path(__file__).with_name("recurrent_a2c.py")
 
 
@@ -46,16 +47,16 @@ def in_one_line(output):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", CHECKED)
 def test_every_script_has_every_ability_that_applies(script, check):
     status, output = check(script)
     own = {"pixel": {PIXELS}, "continuous": {BOUNDS}, "discrete": set(), "goal": {BOUNDS, HINDSIGHT}}[family_of(script)]
-    own |= {MEMORY} if "lstm" in script else set()
-    own |= {BOUNDS} if script in ("ppo_lstm", "ppo_multi_input", "ppo_pettingzoo") else set()
+    own |= {MEMORY} if script in RECURRENT_SCRIPTS else set()
+    own |= {BOUNDS} if script in ("bc", "iql", "ppo_lstm", "ppo_multi_input", "ppo_pettingzoo") else set()
     own |= {TEAMS} if script == "ppo_pettingzoo" else set()
-    no_units = {UNITS} if PIXELS in own else set()
-    assert marked(output, "ok") == CORE - no_units | own, output
-    assert marked(output, "n/a") == {PIXELS, MEMORY, BOUNDS} - own | no_units
+    lacking = {UNITS} if PIXELS in own else {CREDIT, TIME_LIMIT, TERMINATION} if script == "bc" else set()
+    assert marked(output, "ok") == CORE - lacking | own, output
+    assert marked(output, "n/a") == {PIXELS, MEMORY, BOUNDS} - own | lacking
     assert status == 0
 
 
@@ -315,11 +316,11 @@ def test_a_misspelt_script_is_bad_input(check):
     assert check("pppo") == (2, "error: There is no script pppo. Did you mean ppo?\n")
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", CHECKED)
 def test_the_env_family_is_found_whatever_the_file_is_called(script):
     subject = Subject(import_script(edited_copy(script, "mine.py")))
     assert subject.family == family_of(script)
-    assert subject.is_recurrent == ("lstm" in script)
+    assert subject.is_recurrent == (script in RECURRENT_SCRIPTS)
     assert subject.takes_teams == (script == "ppo_pettingzoo")
 
 
