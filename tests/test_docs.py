@@ -15,7 +15,7 @@ from tests.support import ROOT, SCRIPTS, TINY, as_flags, config_of, doc_blocks, 
 
 PAGES = ["README.md", *(page.relative_to(ROOT).as_posix() for page in sorted((ROOT / "docs").rglob("*.md")))]
 TOOL_PAGES = "benchmarking cluster deploy envpool export forking hub idea-to-table playground procgen publishing"
-TOOL_PAGES += " reports tuning algorithms/sac-her"
+TOOL_PAGES += " datasets reports tuning algorithms/sac-her"
 TESTED_WITH_THEIR_TOOL = {f"docs/{name}.md" for name in TOOL_PAGES.split()}
 
 

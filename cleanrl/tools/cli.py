@@ -11,6 +11,7 @@ from cleanrl.runtime.settings.parsing import escape_what_cannot_be_printed
 COMMANDS = {
     "evaluate": "play a run's saved model, and print its score",
     "deploy": "write a run's greedy policy as an .onnx or .pt2 file",
+    "record": "write a dataset from a run, a rule, a replay or a table of logged steps",
     "check": "train a script on tiny envs with known answers, and say what is broken",
     "export": "write a script and the runtime that it uses as one file",
     "sweep": "run scripts over envs, seeds and variants",
