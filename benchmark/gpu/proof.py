@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,8 @@ import torch
 
 from benchmark.gpu.processes import Child, Processes
 from benchmark.gpu.results import Results, expect
-from benchmark.gpu.settings import MODES, Settings, as_flags
+from benchmark.gpu.settings import MODES, Settings, as_flags, needs_data
 from benchmark.gpu.watched import Trained
-from cleanrl.tools.scripts import import_script
 
 REHEARSED_SCRIPTS = ["ppo", "sac_continuous_action", "rainbow_atari"]
 SPEED_SETTINGS = ("device", "precision", "compile", "cuda_graphs")
@@ -36,8 +36,10 @@ class Proof:
         if left_out := [script for script in usual if script not in scripts]:
             reason = "Not named in --scripts." if self.chosen_scripts else "A rehearsal takes only a few."
             self.results.skip(f"{len(left_out)} other scripts", reason)
-        for script in scripts:
-            import_script(script)  # now, since several threads would import at once
+        from_data = list(filter(needs_data, scripts))  # this imports them now, or several threads would at once
+        if from_data and not find_spec("minari"):
+            self.results.skip(", ".join(from_data), "They learn from a dataset, and minari is not installed.")
+            return [script for script in scripts if script not in from_data]
         return scripts
 
     def modes(self) -> dict[str, Settings]:

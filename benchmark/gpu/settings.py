@@ -1,6 +1,7 @@
 """The flags of the proof's runs."""
 
 import dataclasses
+import importlib
 from typing import Any
 
 from cleanrl.runtime.settings.flags import flag_name
@@ -31,6 +32,8 @@ BRIEF: Settings = {
     "updates_per_step": 0.125,
     "train_frequency": 8,
     "policy_checkpoints": False,  # or the saved agent would stay as it began in so short a run
+    "simulations": 4,
+    "match_pairs": 1,
     "log_frequency": 64,
     "max_episode_frames": 200,
 }
@@ -49,13 +52,21 @@ STAND_INS = {
     "ppo_playground": ("mujoco_playground", "Pendulum-v1"),
     "ppo_pettingzoo": ("mpe2", "CartPole-v1"),
     "ppo_multi_input": ("minigrid", "tests.envs:Catch-v0"),
+    "alphazero": ("pyspiel", "tests.games:Nim"),
     "sac_her": ("envpool", "tests.envs:Reach-v0"),
 }
 
 
 def brief_settings(script: str, rehearsal: bool) -> Settings:
     stand_in = {"env_id": STAND_INS[script][1]} if script in STAND_INS else {}
+    if needs_data(script):
+        random_dataset = importlib.import_module("tests.datasets").random_dataset
+        stand_in = {"env_id": "Pendulum-v1", "dataset": random_dataset("Pendulum-v1", {})}
     return those_of(script, BRIEF | (SMALL_NETWORKS if rehearsal else {})) | stand_in
+
+
+def needs_data(script: str) -> bool:
+    return import_script(script).Args.traits.data != "none"
 
 
 def those_of(script: str, settings: Settings) -> Settings:

@@ -11,6 +11,8 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """A flag that was added since gets the value under which the run goes on as it was, if that is not its default."""
+    if config.get("clone_for"):  # its script has none of those flags
+        return dict(config["settings"])
     is_playground = str(config["settings"].get("env_id")).startswith("playground/")
     as_it_was = {"scale_actions": "off", "convert_units": False, "action_masks": False}
     return as_it_was | {"on_divergence": "terminate" if is_playground else "stop"} | config["settings"]

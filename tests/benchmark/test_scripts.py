@@ -38,6 +38,7 @@ def pairs_of(family, *options):
 
 def test_every_shipped_script_has_a_place():
     families = [*FAMILIES, "procgen", "exploration", "playground", "memory", "multi_input", "pettingzoo", "goals"]
+    families += ["offline", "textbook"]
     assert {script for family in families for script, _ in pairs_of(family)} == set(SCRIPTS) - IN_SCALING
 
 

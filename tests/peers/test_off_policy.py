@@ -1,4 +1,4 @@
-"""DQN, SAC, TD3, DDPG, TQC and CrossQ against Stable-Baselines3 and sb3-contrib.
+"""DQN, QR-DQN, SAC, TD3, DDPG, TQC and CrossQ against Stable-Baselines3 and sb3-contrib.
 
 Each change made to a peer here is on the algorithm's page.
 """
@@ -100,14 +100,14 @@ def make_model(kind, recording, policy_name="MlpPolicy", envs=None, **arguments)
     return model
 
 
-def dqn(recording, patch):
+def dqn(recording, patch, kind=sb3.DQN, **policy):
     args, policy_name, envs = recording.args, "MlpPolicy", None
-    policy = {"net_arch": [args.hidden_size] * 2}
+    policy["net_arch"] = [args.hidden_size] * 2
     if hasattr(args, "screen_size"):
         policy_name, envs = "CnnPolicy", played_back(recording, ClipRewardEnv)
         policy = {"net_arch": [], "features_extractor_kwargs": {"features_dim": args.hidden_size}}
     model = make_model(
-        sb3.DQN,
+        kind,
         recording,
         policy_name,
         envs,
@@ -131,7 +131,14 @@ def dqn(recording, patch):
         return 2 * (np.where(explores, recording.draw("randint_like", args.num_envs), best),)
 
     model._sample_action = explore
-    return Peer(model, {"agent": [*model.q_net.parameters()], "target_network": [*model.q_net_target.parameters()]})
+    online, target = model.policy.children()
+    return Peer(model, parameters(agent=online, target_network=target))
+
+
+def qrdqn(recording, patch):
+    args = recording.args
+    policy = {"n_quantiles": args.n_quantiles}
+    return dqn(recording, patch, sb3_contrib.QRDQN, **policy)
 
 
 def rows_of(recording, function):
@@ -272,6 +279,14 @@ CASES = [
         DQN | ASTERIX | {"learning_rate": 3e-4, "batch_size": 8},
         dqn,
         {"raw rewards": ("step.reward.sign()", "step.reward")},
+    ),
+    Case(
+        "qrdqn",
+        DQN | CARTPOLE | {"n_quantiles": 5},
+        qrdqn,
+        NO_ENDING
+        | {"levels reversed": ("y < theta", "y > theta")}
+        | {"mean over the quantiles": (".sum(1).mean()", ".mean()")},
     ),
     Case("ddpg_continuous_action", DDPG, ddpg, NO_BOOTSTRAP | {"no target": ("target_actor(batch.", "agent(batch.")}),
     Case(

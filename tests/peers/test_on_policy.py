@@ -1,4 +1,4 @@
-"""PPO and A2C against Stable-Baselines3 and sb3-contrib. Each change made to a peer here is on the algorithm's page."""
+"""PPO, A2C and TRPO against Stable-Baselines3 and sb3-contrib. Each change to a peer is on the algorithm's page."""
 
 import gymnasium as gym
 import numpy as np
@@ -40,6 +40,7 @@ A2C = {
     "norm_obs": False,
 }
 PPO = A2C | {"num_minibatches": 2, "update_epochs": 3, "clip_coef": 0.01, "clip_vloss": False}
+TRPO = {name: value for name, value in PPO.items() if not name.endswith(("coef", "adv", "norm", "vloss"))}
 RAW_REWARDS = {"norm_reward": False}
 
 
@@ -208,6 +209,35 @@ def a2c(recording, patch):
     return with_weights(sb3.A2C("MlpPolicy", with_scaled_rewards(recording), **arguments))
 
 
+def trpo(recording, patch):
+    """The peer divides its KL by the action's dimensions."""
+    args, (dimensions,) = recording.args, recording.envs.action_space.shape
+    model = sb3_contrib.TRPO(
+        "MlpPolicy",
+        played_back(recording),
+        n_steps=args.num_steps,
+        gamma=args.gamma,
+        gae_lambda=args.gae_lambda,
+        policy_kwargs={"net_arch": [args.hidden_size] * 2},
+        device="cpu",
+        learning_rate=args.learning_rate,
+        batch_size=args.batch_size // args.num_minibatches,
+        n_critic_updates=args.update_epochs,
+        target_kl=args.target_kl / dimensions,
+        cg_max_steps=args.cg_steps,
+        cg_damping=args.cg_damping / dimensions,
+    )
+    share_action_noise(recording, patch)
+    patch.setattr(torch, "randn_like", torch.zeros_like)  # the peer starts conjugate gradients from a little noise
+    kl = sb3_contrib.trpo.trpo.kl_divergence
+    patch.setattr(sb3_contrib.trpo.trpo, "kl_divergence", lambda new, old: kl(old, new))
+    buffer, get_whole = model.rollout_buffer, model.rollout_buffer._get_samples
+    share_minibatches(model, recording, whole_envs=False)
+    get_part = buffer._get_samples
+    buffer._get_samples = lambda rows: (get_whole if len(rows) == args.batch_size else get_part)(rows)
+    return with_weights(model)
+
+
 NO_BOOTSTRAP = {
     "time limit as an ending": ("~rollout.terminated - value", "~(rollout.terminated | rollout.truncated) - value")
 }
@@ -257,6 +287,15 @@ CASES = [
     Case("a2c_atari", A2C | ASTERIX | {"learning_rate": 1e-4}, a2c_on_pixels, UNCLIPPED),
     Case("a2c", A2C | CARTPOLE, a2c, NO_BOOTSTRAP | NO_LAMBDA),
     Case("a2c_continuous_action", A2C | HOPPER | RAW_REWARDS, a2c, NO_ENDING),
+    Case(
+        "trpo_continuous_action",
+        TRPO | HOPPER | RAW_REWARDS | {"target_kl": 0.3, "cg_steps": 4, "cg_damping": 0.05},
+        trpo,
+        NO_ENDING
+        | {"no damping": (" + args.cg_damping * vector", "")}
+        | {"steepest descent": ("residual + (residual @ residual) / error * direction", "residual")}
+        | {"no line search": ("if kl < args.target_kl and gain > old_gain:", "if True:")},
+    ),
 ]
 
 

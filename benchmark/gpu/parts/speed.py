@@ -22,7 +22,7 @@ def timed_settings(script: str, rehearsal: bool) -> tuple[Settings, int]:
     settings |= {"total_timesteps": defaults.total_timesteps, "checkpoint_frequency": 10**12}
     if "learning_starts" in settings:
         return settings, settings["learning_starts"] + WARM_UP_STEPS
-    return settings, WARM_UP_ROLLOUTS * defaults(**settings).batch_size
+    return settings, WARM_UP_ROLLOUTS * getattr(defaults(**settings), "batch_size", 1)
 
 
 def prove(proof: Proof) -> None:

@@ -100,6 +100,7 @@ class Run:
         return self.units.to(self.device)
 
     def make_envs(self, make_env: MakeEnv, kind: type[Envs] = Envs) -> Any:
+        """Build the `Envs` that training plays, with the script's `make_env`."""
         self.make_env = make_env
         self.rehearse(make_env)
         self.envs = kind(make_env, self.args, derive_seed(self.args.seed, "training"), self.device)

@@ -44,10 +44,11 @@ PositiveFraction = Annotated[float, Limits(ABOVE_ZERO, 1, "above 0 and at most 1
 
 FlagValue = TypeVar("FlagValue")
 Fixed = Annotated[FlagValue, "fixed"]  # marks a flag that cannot change when a run is resumed
-Shaping = Annotated[FlagValue, "fixed", "shaping"]  # and one that the weights are fitted to, which --init-from keeps
+Shaping = Annotated[FlagValue, "fixed", "shaping"]  # a Fixed flag that shapes the weights; --init-from keeps it
 
 
 def up_to(most: int, least: int = 1) -> Limits:
+    """The limits of a whole number, as in `Annotated[int, up_to(100)]`."""
     return Limits(least, most, f"a whole number from {least} to {most:,}")
 
 
@@ -58,6 +59,8 @@ MAX_EPISODES = 1_000_000  # in one evaluation
 
 @dataclass
 class CommonArgs:
+    """The flags of every script. A script's `Args` inherits them."""
+
     traits: ClassVar[Traits] = Traits()
 
     env_id: Fixed[str] = "CartPole-v1"

@@ -17,6 +17,8 @@ class Needs(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
+    """What a script declares to the tools, as `Args.traits`."""
+
     based_on: str | None = None
     """the shipped script whose specs and tuning space suit this one"""
     algorithm: str = ""

@@ -14,7 +14,7 @@ from cleanrl.runtime.errors import Failure
 from cleanrl.tools.evaluate import Options, evaluate
 from cleanrl.tools.loading import load_agent
 from tests.odd_envs import Guards, Panel
-from tests.support import SCRIPTS, config_of, episodes_of, family_of, scalars_of, train_tiny, train_with
+from tests.support import OFFLINE, SCRIPTS, config_of, episodes_of, family_of, scalars_of, train_tiny, train_with
 
 HONOURING = ["ppo", "ppo_lstm", "ppo_multi_input", "ppo_pettingzoo", "ddqn_per"]
 REFUSING = [script for script in SCRIPTS if family_of(script) == "discrete" and script not in HONOURING]
@@ -73,8 +73,8 @@ def test_a_target_takes_the_best_legal_action_and_exploring_is_even_among_the_le
 @pytest.mark.parametrize("script", REFUSING)
 def test_any_other_script_names_one_that_honours_them(script):
     for env in (TRUSTING, FLATTENED, {"env_id": "tests.odd_envs:LateMethod"}):
-        with pytest.raises(BadInput, match=r"has action masks.*Use (ppo|ddqn_per)\.py"):
-            train_tiny(script, **env)
+        with pytest.raises(BadInput, match=r"has action masks.*Use (ppo|ppo_lstm|ddqn_per)\.py"):
+            train_tiny(script, **env, **{"dataset": "unread"} if script in OFFLINE else {})
     assert not Path("runs").exists()
 
 

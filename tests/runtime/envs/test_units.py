@@ -25,7 +25,7 @@ from tests.support import (
     weights_of,
 )
 
-FOR_VECTORS = [script for script in SCRIPTS if family_of(script) != "pixel"]
+FOR_VECTORS = [script for script in SCRIPTS if family_of(script) not in ("pixel", "game", "table")]
 LEARNS = {"total_timesteps": 1536, "learning_rate": 0.01, "num_envs": 4, "num_steps": 16}
 HUGE = {"offset": 1000, "pay": 1e4, "wage": 1e6}
 
