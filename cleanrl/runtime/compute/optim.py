@@ -318,5 +318,6 @@ def gradient_norm(grads: Sequence[Tensor]) -> Tensor:
 
 
 def set_learning_rate(optimizer: Optimizer, learning_rate: float) -> None:
+    """Give every parameter group this learning rate."""
     for group in optimizer.param_groups:
         group["lr"] = float(learning_rate)

@@ -54,9 +54,9 @@ class Envs:
         self.num_envs, self.device = args.num_envs, torch.device(device)
         self.steps = 0
         self.busy_cores = 0  # those that other processes keep playing on while this one learns
-        # Each env's own info for `obs`. Where an episode has just begun, the reset's is laid over the last step's.
         self.infos: Infos = []
-        self.step_infos: Infos = []  # the last step's alone, which go with its `next_obs`
+        """each env's own info for `obs`; where an episode has just begun, the reset's is laid over the last step's"""
+        self.step_infos: Infos = []  # the last step's infos alone, which go with its `next_obs`
         self.on_episode: Callable[[Episode], None] = lambda episode: None
         self.on_step: Callable[[Step], None] | None = None
 
@@ -87,6 +87,7 @@ class Envs:
             raise
 
     def step(self, action: Tensor) -> Step:
+        """Take one action in each env, and return the transitions. An env whose episode ends starts another."""
         if self.batch.steps_tensors:
             return self.step_on_device(action)
         # A copy, since some envs change their action in place.
@@ -141,6 +142,7 @@ class Envs:
         return self.batch.reach("call", name, arguments, keywords)
 
     def get_attr(self, name: str) -> list[Any]:
+        """An attribute of every env or of one of its wrappers."""
         return self.batch.reach("get_attr", name)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -190,4 +192,5 @@ class Envs:
         return rebuilt
 
     def close(self) -> None:
+        """End the envs and their processes. A run closes its own."""
         self.batch.close()

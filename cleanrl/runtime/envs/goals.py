@@ -166,15 +166,19 @@ class Goals:
             self.lengths[index] = 0
 
     def achieved(self, obs: Tensor) -> Tensor:
+        """The goal that each observation has reached."""
         return obs[:, -2 * self.size : -self.size]
 
     def desired(self, obs: Tensor) -> Tensor:
+        """The goal that each observation asks for."""
         return obs[:, -self.size :]
 
     def with_desired(self, obs: Tensor, goal: Tensor) -> Tensor:
+        """The observations, asking for `goal` instead."""
         return torch.cat([obs[:, : -self.size], goal], 1)
 
     def reward(self, achieved: Tensor, desired: Tensor, infos: StoredInfos) -> Tensor:
+        """What the env would have paid for reaching `achieved` when asked for `desired`."""
         rewards = self.compute_reward(self.as_goals(achieved), self.as_goals(desired), infos)
         return torch.from_numpy(np.array(rewards, np.float32)).to(achieved.device)
 

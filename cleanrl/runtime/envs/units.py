@@ -50,9 +50,11 @@ class Units(nn.Module):
         return torch.where(obs.abs() < OUT_OF_RANGE, near + (deviations - near).asinh(), near)
 
     def reward(self, reward: Tensor) -> Tensor:
+        """The rewards in the agent's units."""
         return reward if self.reward_offset is None else (reward - self.reward_offset) / self.reward_scale
 
     def convert(self, step: Step) -> Step:
+        """The step, with its observations and rewards in the agent's units."""
         obs, action, reward, next_obs, terminated, truncated = step
         return Step(self(obs), action, self.reward(reward), self(next_obs), terminated, truncated)
 

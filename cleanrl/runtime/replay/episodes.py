@@ -44,6 +44,7 @@ class EpisodeRing(Replay):
         self.ends, self.info_texts = EpisodeEnds(capacity, envs.num_envs), np.empty(capacity, object)
 
     def add(self, step: Step, infos: Sequence[dict[str, Any]] = ()) -> None:
+        """Store one step of every env, with each env's `info`."""
         start = self.added
         super().add(step)
         for number, info in enumerate(infos or [{}] * self.num_envs, start):
@@ -59,11 +60,15 @@ class EpisodeRing(Replay):
         return self[(rows + steps * self.num_envs) % self.capacity]
 
     def infos(self, rows: Tensor) -> StoredInfos:
+        """The info that was added with each row."""
         return StoredInfos(self.info_texts[as_array(rows)])
 
 
 class EpisodeReplay(EpisodeRing):
-    """Files hold the infos. Where episodes end is found again from the flags, which mark those that a resume cut."""
+    """A Replay that can look ahead within an episode, and keeps each step's info.
+
+    Files hold the infos. Where episodes end is found again from the flags, which mark those that a resume cut.
+    """
 
     def cut_episodes(self) -> None:
         super().cut_episodes()

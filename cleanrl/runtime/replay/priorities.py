@@ -25,10 +25,12 @@ class SumTree:
 
     @property
     def leaves(self) -> Tensor:
+        """The priority of every row."""
         return self.levels[0].view(-1)[: self.capacity]
 
     @property
     def total(self) -> Tensor:
+        """The sum of all priorities."""
         return self.levels[-1].sum()
 
     def __getitem__(self, rows: Tensor) -> Tensor:
@@ -59,6 +61,7 @@ class SumTree:
         return nodes
 
     def clear(self) -> None:
+        """Set every priority to 0."""
         for level in self.levels:
             level.zero_()
 

@@ -44,6 +44,7 @@ class Replay:
         return min(self.added, self.capacity)
 
     def add(self, step: Step) -> None:
+        """Store one step of every env, over the oldest rows once it is full."""
         self.write(self.added, step)
         self.added += step.reward.shape[0]
 
@@ -62,9 +63,11 @@ class Replay:
                 column[rows] = values.detach().to(column)
 
     def rows_between(self, start: int, end: int) -> Tensor:
+        """The rows of the transitions that were added from the `start`-th up to the `end`-th."""
         return torch.arange(start, end, device=self.device) % self.capacity
 
     def random_rows(self, count: int) -> Tensor:
+        """`count` filled rows, drawn uniformly with replacement."""
         return torch.randint(len(self), (count,), device=self.device)
 
     def __getitem__(self, rows: Tensor) -> Step:
@@ -79,6 +82,7 @@ class Replay:
         return self[self.random_rows(count)]
 
     def sample_sequences(self, count: int, length: int) -> Step:
+        """The `sequences` that begin at `count` random rows."""
         return self.sequences(self.random_rows(count), length)
 
     def sequences(self, rows: Tensor, length: int) -> Step:
@@ -149,6 +153,7 @@ class PhaseReplay:
         return self.added - self.cleared
 
     def add(self, obs: Tensor, target: Tensor) -> None:
+        """Store a batch of observations, each with its target."""
         rows = slice(len(self), len(self) + len(obs))
         self.obs[rows].copy_(obs)
         self.target[rows].copy_(target.detach())
@@ -159,6 +164,7 @@ class PhaseReplay:
         return upload(self.obs[rows].numpy(), self.device), upload(self.target[rows].numpy(), self.device)
 
     def clear(self) -> None:
+        """Begin a new phase, with no rows."""
         self.cleared, self.segments = self.added, []
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -58,6 +58,7 @@ def escape_what_cannot_be_printed() -> None:
 
 
 def parse(args_class: type[ScriptArgs], argv: Sequence[str] | None = None) -> ScriptArgs:
+    """A script's `Args` from a command line, by default this process's own."""
     argv = sys.argv[1:] if argv is None else argv
     if "--help" in argv or "-h" in argv:
         return call_tyro(args_class, ["--help"])
