@@ -1,6 +1,6 @@
 site_name: onefile-rl
 theme:
-  font: false # the reader's own fonts, so that a table is as wide offline as online
+  font: false # the reader's own fonts, since the theme's come from the internet
   features:
     - content.code.copy
     - navigation.sections
@@ -9,6 +9,7 @@ watch:
 markdown_extensions:
   - manual.extension:FromTheScripts:
       made_from: !!python/object/apply:manual.downloads.write_all []
+      reference_made_from: !!python/object/apply:manual.reference.write_all []
   - attr_list
   - tables
   - toc:
@@ -17,11 +18,9 @@ markdown_extensions:
   - pymdownx.superfences
   - pymdownx.arithmatex:
       generic: true
+  - manual.equations:MathML
 extra_css:
   - assets/manual.css
-extra_javascript:
-  - assets/mathjax.js
-  - https://cdn.jsdelivr.net/npm/mathjax@4.1.3/tex-chtml.js
 nav:
   - Getting started: index.md
   - Learn RL: learn.md
@@ -76,6 +75,12 @@ nav:
       - CrossQ, discrete: algorithms/crossq-discrete.md
       - TQC: algorithms/tqc.md
       - FlashSAC: algorithms/flashsac.md
+  - Reference:
+      - About the reference: reference/index.md
+      - Flags: reference/flags.md
+      - Commands: reference/commands.md
+      - The runtime: reference/runtime.md
+      - The Python interface: reference/python.md
   - Results: results.md
   - Performance: performance.md
   - Development: development.md

@@ -52,7 +52,10 @@ class FillBlocks(Preprocessor):
 
 class FromTheScripts(Extension):
     def __init__(self, **settings: Any) -> None:
-        self.config = {"made_from": ["", "a hash of the code, which only serves to expire cached pages"]}
+        self.config = {
+            "made_from": ["", "a hash of the code, which only serves to expire cached pages"],
+            "reference_made_from": ["", "the same for the reference"],
+        }
         super().__init__(**settings)
 
     def extendMarkdown(self, md: Markdown) -> None:

@@ -1,14 +1,14 @@
-"""Open the built manual in Chromium, and list whatever does not fit a wide or a narrow window.
+"""Open the built manual in Chromium with no network, and list whatever does not fit a wide or a narrow window.
 
     zensical build --strict && python -m benchmark.checks.page_widths
 
 No equation may be cut off, and no page may scroll sideways. A table must fit the wide window whole, and may scroll in
-its own box in the narrow one. Needs `pip install playwright`, and Chromium on the PATH.
+its own box in the narrow one. Search must find a page. A request for anything outside the site is blocked, and counts
+as a fault. Needs `pip install playwright`, and Chromium on the PATH.
 """
 
 import argparse
 import functools
-import re
 import shutil
 import sys
 import threading
@@ -18,21 +18,20 @@ from typing import Any
 
 WIDE, NARROW = 1400, 400
 QUIET_BROWSER = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-NPM_FILE = re.compile(r"/npm/((?:@[^/]+/)?[^/@]+)(?:@[^/]+)?/(.+)")
+NO_OTHER_HOST = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"  # for what a route cannot see
+SEARCHED_WORD, FOUND_PAGE = "load_agent", "reference/python"
 
 FIND_FAULTS = """async (tablesMustFit) => {
-  if (!window.MathJax?.startup?.promise) return ["MathJax did not load"];
-  await MathJax.startup.promise;
   await document.fonts.ready;
   const article = document.querySelector("article"), faults = [];
   const each = (selector) => [...article.querySelectorAll(selector)];
   const hidden = (box) => box.scrollWidth - box.clientWidth;
   const report = (fault, element, pixels) => {
-    const text = element.querySelector("[data-latex]")?.dataset.latex ?? element.textContent;
+    const text = element.querySelector("math")?.getAttribute("alttext") ?? element.textContent;
     if (pixels > 1) faults.push(`${fault} by ${Math.round(pixels)} px: ${text.replace(/\\s+/g, " ").slice(0, 90)}`);
   };
   for (const box of each("div.arithmatex")) {
-    const left = Math.min(...[...box.querySelectorAll("mjx-c")].map((sign) => sign.getBoundingClientRect().left));
+    const left = Math.min(...[...box.querySelectorAll("mi, mn, mo")].map((sign) => sign.getBoundingClientRect().left));
     report("an equation is cut off", box, Math.max(hidden(box), box.getBoundingClientRect().left - left));
   }
   if (tablesMustFit) for (const box of each(".md-typeset__scrollwrap")) report("a table scrolls", box, hidden(box));
@@ -42,7 +41,7 @@ FIND_FAULTS = """async (tablesMustFit) => {
   }
   report("the page scrolls sideways", article, hidden(document.documentElement));
   for (const box of each(".arithmatex")) {
-    if (box.querySelector("mjx-merror") || !box.querySelector("mjx-container")) {
+    if (box.querySelector("merror") || !box.querySelector("math")?.getBoundingClientRect().width) {
       faults.push(`an equation is not drawn: ${box.textContent.slice(0, 90)}`);
     }
   }
@@ -56,20 +55,40 @@ class QuietHandler(SimpleHTTPRequestHandler):
         pass
 
 
-def answer_offline(node_modules: Path, route: Any) -> None:
-    """Serve MathJax and its font from an npm install, and refuse all else that is not part of the site."""
-    match = NPM_FILE.search(route.request.url)
-    if match and (file := node_modules / match[1] / match[2]).is_file():
-        route.fulfill(path=file, headers={"Access-Control-Allow-Origin": "*"})
-    else:
+def offline_tab(browser: Any, site: str, width: int, faults: list[str]) -> Any:
+    """A tab that reaches only the site. It adds to `faults` whatever else is asked for, and whatever the site lacks."""
+
+    def block(route: Any) -> None:
+        faults.append(f"a request leaves the site: {route.request.url}")
         route.abort()
+
+    def note_missing(response: Any) -> None:
+        # The theme asks for a sitemap that only a site with a public address has.
+        if response.status >= 400 and not response.url.endswith("/sitemap.xml"):
+            faults.append(f"a file is missing: {response.url}")
+
+    context = browser.new_context(viewport={"width": width, "height": 900})
+    context.route(lambda url: not url.startswith(site), block)
+    context.on("response", note_missing)
+    return context.new_page()
+
+
+def search_faults(tab: Any) -> list[str]:
+    from playwright.sync_api import TimeoutError
+
+    try:
+        tab.locator(".md-search__button:visible, .md-header label[for=__search]:visible").first.click()
+        tab.get_by_role("combobox").fill(SEARCHED_WORD)
+        tab.locator(f"ol a[href*='{FOUND_PAGE}']").first.wait_for()
+    except TimeoutError:
+        return [f"a search for {SEARCHED_WORD} does not find {FOUND_PAGE}"]
+    return []
 
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pages", nargs="*", help="such as `index` or `algorithms/ppo`; all of them by default")
     parser.add_argument("--site", type=Path, default=Path("site"), help="the built site")
-    parser.add_argument("--node-modules", type=Path, help="work offline, with the MathJax that npm installed here")
     parser.add_argument("--screenshots", type=Path, help="save a picture of each page in this folder")
     parser.add_argument("--browser", default=shutil.which("chromium"), help="the path of Chromium or Chrome")
     options = parser.parse_args()
@@ -87,21 +106,23 @@ def main() -> None:
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(QuietHandler, directory=str(options.site)))
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    fault_count = 0
+    site, fault_count = f"http://127.0.0.1:{server.server_port}/", 0
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=options.browser, args=QUIET_BROWSER)
+        browser = playwright.chromium.launch(executable_path=options.browser, args=[*QUIET_BROWSER, NO_OTHER_HOST])
         for width in (WIDE, NARROW):
-            tab = browser.new_page(viewport={"width": width, "height": 900})
-            if options.node_modules:
-                tab.route(re.compile("^https:"), lambda route: answer_offline(options.node_modules, route))
+            faults: list[str] = []
+            tab = offline_tab(browser, site, width, faults)
             for page in options.pages:
-                tab.goto(f"http://127.0.0.1:{server.server_port}/{'' if page == 'index' else page + '/'}")
-                for fault in tab.evaluate(FIND_FAULTS, width == WIDE):
-                    print(f"{page} at {width} px: {fault}", flush=True)
-                    fault_count += 1
+                tab.goto(site + ("" if page == "index" else f"{page}/"))
+                faults.extend(tab.evaluate(FIND_FAULTS, width == WIDE))
                 if options.screenshots:
                     tab.screenshot(path=options.screenshots / f"{page.replace('/', '-')}-{width}.png", full_page=True)
-            tab.close()
+                if page == options.pages[-1]:
+                    faults.extend(search_faults(tab))
+                while faults:
+                    print(f"{page} at {width} px: {faults.pop(0)}", flush=True)
+                    fault_count += 1
+            tab.context.close()
     print(f"{fault_count} faults on {len(options.pages)} pages.")
     sys.exit(fault_count > 0)
 

@@ -1,5 +1,6 @@
 """How the scripts' source gets into the site."""
 
+import contextlib
 import html
 import re
 import shutil
@@ -11,7 +12,7 @@ import pytest
 
 from cleanrl.runtime import BadInput
 from cleanrl.tools import cli
-from manual import downloads, excerpts
+from manual import downloads, excerpts, reference
 from manual.excerpts import BadExcerpt
 from manual.extension import expanded
 from tests.support import ROOT, SCRIPTS, run_process
@@ -113,12 +114,47 @@ def test_a_script_that_is_offered_without_a_plain_export_has_none(script):
         downloads.plain_source(ROOT / f"cleanrl/{script}.py")
 
 
-@pytest.mark.slow
-def test_the_built_site_shows_the_source_and_all_its_links_lead_somewhere():
+@pytest.fixture(scope="module")
+def built_site(tmp_path_factory):
     downloads.write_all()
-    shutil.copytree(ROOT / "docs", "docs")
-    result = build()
-    assert result.returncode == 0, result.stdout + result.stderr
+    reference.write_all()
+    with contextlib.chdir(tmp_path_factory.mktemp("manual")):
+        shutil.copytree(ROOT / "docs", "docs", ignore=shutil.ignore_patterns("runs"))
+        result = build()
+        assert result.returncode == 0, result.stdout + result.stderr
+        return Path("site").resolve()
+
+
+def resources_of(page):
+    """The address of all that a browser fetches for a page without being asked."""
+    tags = re.findall(r"<(?!a )[a-z][^>]*>", page)
+    return [url for tag in tags for url in re.findall(r"""\b(?:src|srcset|href|data|poster)=["']?([^"' >]+)""", tag)]
+
+
+@pytest.mark.slow
+def test_the_built_site_needs_nothing_from_outside(built_site):
+    pages = [path.read_text(encoding="utf-8") for path in built_site.rglob("*.html")]
+    styles = [path.read_text(encoding="utf-8") for path in built_site.rglob("*.css")]
+    urls = {url for page in pages for url in resources_of(page)}
+    urls |= {url for text in pages + styles for url in re.findall(r"""(?:url\(|@import )["']?([^"')]+)""", text)}
+    assert any(url.endswith(".js") for url in urls) and any(url.endswith(".woff2") for url in urls)
+    assert [url for url in urls if urlsplit(url).netloc] == []
+    # For these, the theme's own script would fetch a library or a repository's statistics.
+    assert not re.search(r'class="[^"]*\b(mermaid|glightbox|pyodide)\b|data-md-component="source"', "".join(pages))
+
+
+@pytest.mark.slow
+def test_every_equation_of_the_built_site_is_converted(built_site):
+    text = "".join(path.read_text(encoding="utf-8") for path in built_site.rglob("index.html"))
+    starts = re.findall(r'class="arithmatex">(.{5})', text, re.S)
+    assert len(starts) > 500 and set(starts) == {"<math"}
+    prose = re.sub(r"<(code|math|script)\b.*?</\1>", "", text, flags=re.S)
+    assert re.findall(r"(?:\$\$|\\[a-zA-Z]{2,}).{0,40}", prose) == []  # TeX that was not seen as an equation
+
+
+@pytest.mark.slow
+def test_the_built_site_shows_the_source_and_all_its_links_lead_somewhere(built_site):
+    Path("site").symlink_to(built_site)
     targets = set()
     for page in set(Path("site").rglob("*.html")) - {Path("site/404.html")}:
         links = map(urlsplit, re.findall(r'<a [^>]*href="([^"]+)"', page.read_text(encoding="utf-8")))
@@ -129,6 +165,7 @@ def test_the_built_site_shows_the_source_and_all_its_links_lead_somewhere():
 
     text = html.unescape(re.sub("<[^>]+>", "", Path("site/algorithms/ppo/index.html").read_text(encoding="utf-8")))
     assert excerpts.excerpt("ppo.py", ["generalized_advantages"]) in text
+    assert built_site / "first-experiment.ipynb" in targets
     cli.main(["export", "ppo", "--plain", "--out", "plain.py"])
     assert Path("site/source/plain_ppo.py").read_bytes() == Path("plain.py").read_bytes()
 
