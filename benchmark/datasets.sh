@@ -19,6 +19,5 @@ replay() {
 
 record lander-rule-v0 rule benchmark.rules:lander --env-id LunarLander-v3 --episodes 200
 record mountain-car-v0 rule benchmark.rules:mountain_car --env-id MountainCarContinuous-v0 --episodes 20 --noise 0.3
-record furnace-rule-v0 rule benchmark.rules:furnace --env-id benchmark.plants:Furnace-v0 --episodes 400 --noise 0.1
 replay halfcheetah-replay-v0 HalfCheetah-v5 200000
 replay walker2d-replay-v0 Walker2d-v5 400000
