@@ -14,6 +14,7 @@ markdown_extensions:
   - tables
   - toc:
       permalink: true
+  - pymdownx.details
   - pymdownx.highlight
   - pymdownx.superfences
   - pymdownx.arithmatex:
@@ -33,6 +34,8 @@ nav:
       - Use a trained agent: deploy.md
       - Your own env: own-env.md
       - Units: units.md
+      - Learn from logs: logged-data.md
+      - Record a dataset: datasets.md
       - Fork a script: forking.md
       - Export one file: export.md
       - From an idea to a table: idea-to-table.md
@@ -49,10 +52,13 @@ nav:
       - MuJoCo Playground: playground.md
       - envpool: envpool.md
   - Algorithms:
+      - Q-learning: algorithms/q-learning.md
       - REINFORCE: algorithms/reinforce.md
       - A2C: algorithms/a2c.md
+      - TRPO: algorithms/trpo.md
       - PPO: algorithms/ppo.md
       - PPO with memory: algorithms/ppo-lstm.md
+      - PPO with a transformer: algorithms/ppo-trxl.md
       - PPO for several agents: algorithms/ppo-pettingzoo.md
       - PPO for images, grids and masks: algorithms/ppo-multi-input.md
       - PPO with a bonus for novelty: algorithms/ppo-rnd.md
@@ -61,6 +67,7 @@ nav:
       - DQN: algorithms/dqn.md
       - Double DQN with PER: algorithms/ddqn-per.md
       - C51: algorithms/c51.md
+      - QR-DQN: algorithms/qrdqn.md
       - Rainbow: algorithms/rainbow.md
       - Ape-X: algorithms/apex.md
       - PQN: algorithms/pqn.md
@@ -74,6 +81,11 @@ nav:
       - CrossQ, discrete: algorithms/crossq-discrete.md
       - TQC: algorithms/tqc.md
       - FlashSAC: algorithms/flashsac.md
+      - Behaviour cloning: algorithms/bc.md
+      - IQL: algorithms/iql.md
+      - TD3+BC: algorithms/td3-bc.md
+      - RLPD: algorithms/rlpd.md
+      - AlphaZero: algorithms/alphazero.md
   - Reference:
       - About the reference: reference/index.md
       - Flags: reference/flags.md
