@@ -31,4 +31,4 @@ class Cue(gym.Env):
         return np.array([self.cue * (self.time == 0), self.time == self.delay], np.float32)
 
 
-gym.register("Cue-v0", Cue)
+gym.register("Cue-v0", "benchmark.cue:Cue")

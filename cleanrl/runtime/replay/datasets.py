@@ -141,8 +141,8 @@ def checked_episode(episode: dict[str, Any], logged: LoggedEpisodes) -> tuple[np
 def flat_rows(space: Any, values: Any) -> np.ndarray:
     """What Gymnasium's `flatten` gives, for all the steps of an episode at once."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
-        return np.concatenate([flat_rows(space[key], values[key]) for key in keys], 1)
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return np.concatenate([flat_rows(part, values[key]) for key, part in parts], 1)
     rows = np.reshape(values, (len(values), -1))
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
