@@ -27,7 +27,10 @@ def shortened(script, flags):
     if args.resume:
         return [*flags, "--total-timesteps", 512] if "total_timesteps" in given else flags
     tiny = {name: value for name, value in TINY.items() if name in kinds}
-    return [*flags, *as_flags(tiny | {"video_frequency": 1000, "compile": "off", "subprocess_envs": False})]
+    return [
+        *flags,
+        *as_flags(tiny | {"video_frequency": 1000, "compile": "off", "subprocess_envs": False, "env_processes": None}),
+    ]
 
 
 @contextlib.contextmanager

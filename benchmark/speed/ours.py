@@ -4,11 +4,12 @@ python -m benchmark.speed.ours WORK SECONDS [DEVICE [PRECISION]]
 """
 
 import importlib
+import os
 import sys
 import tempfile
 from unittest.mock import patch
 
-from benchmark.speed.works import BUDGET, WORKS, Stopwatch
+from benchmark.speed.works import BUDGET, SLOW_ENV, WORKS, Stopwatch
 from cleanrl.runtime import Run
 from cleanrl.runtime.settings.parsing import spare_garbage_collector
 
@@ -25,6 +26,8 @@ def time_script(name: str, seconds: float, device: str = "cpu", precision: str =
 
     with tempfile.TemporaryDirectory() as runs_dir, patch.object(Run, "checkpoint", timed_checkpoint):
         common = {"env_id": work.env_id, "num_envs": work.num_envs, "total_timesteps": BUDGET}
+        if work.env_id == SLOW_ENV and (cores := len(os.sched_getaffinity(0))) > 1:
+            common |= {"subprocess_envs": True, "env_processes": cores}
         script.train(script.Args(runs_dir=runs_dir, device=device, precision=precision, **common, **work.settings))
 
 

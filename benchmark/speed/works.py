@@ -33,6 +33,7 @@ SMALL_DQN = DQN | {"hidden_size": 100, "batch_size": 128, "train_frequency": 10}
 PIXEL_DQN = DQN | {"hidden_size": 512, "batch_size": 32, "train_frequency": 4}
 PIXEL_PPO = SHORT_ROLLOUTS | {"hidden_size": 512, "clip_coef": 0.1}
 WIDE_PPO = SHORT_ROLLOUTS | {"hidden_size": 256, "ent_coef": 0.0}
+SLOW_ENV = "benchmark.speed.slow_env:SlowCartPole-v0"
 
 WORKS = {
     "ppo-cartpole": Work("ppo", "CartPole-v1", 4, 10_240, SHORT_ROLLOUTS, 30_720),
@@ -44,6 +45,7 @@ WORKS = {
     "ppo-pong": Work("ppo_atari", "ALE/Pong-v5", 8, 1024, PIXEL_PPO, 2048, ("sb3",)),
     "dqn-pong": Work("dqn_atari", "ALE/Pong-v5", 1, 220, PIXEL_DQN, 400, ("sb3",)),
     "ppo-humanoid": Work("ppo_continuous_action", "Humanoid-v5", 16, 2048, WIDE_PPO, 6144),
+    "ppo-slow-env": Work("ppo", SLOW_ENV, 16, 2048, SHORT_ROLLOUTS, 4096, ("sb3",)),
 }
 BUDGET = 10_000_000  # a real run's, so that `auto` decides as it would for one; the stopwatch ends it early
 TAKES_TURNS = "SPEED_TAKES_TURNS"  # an environment variable

@@ -155,7 +155,8 @@ def script_and_args(
         )
     given = {name: convert_value(kinds[name], value, name) for name, value in overrides.items() if name in kinds}
     # As a continued run, whose stored settings are taken as they are.
-    stored = stored_values(settings_of(config), kinds) | {"subprocess_envs": False, "resume": str(folder)}
+    stored = stored_values(settings_of(config), kinds) | {"resume": str(folder)}
+    stored |= {"subprocess_envs": False, "env_processes": None}
     values = laid_over_stored(stored, given, kinds)
     admit_env = functools.partial(require_env_code, folder, config, path, values, {**overrides, **given})
     if "env_kwargs" in given:

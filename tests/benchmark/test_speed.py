@@ -129,3 +129,13 @@ def test_a_paired_comparison_trains_in_the_other_checkout(capsys):
     )
     paired.main(["dqn-cartpole", "--checkout", "other", "--pairs", "2", "--compile", "off"])
     assert mark.exists() and re.fullmatch(r"The other side runs at \d+\.\d\d of .*\n", capsys.readouterr().out)
+
+
+def test_the_operations_of_a_step_are_those_of_its_layers():
+    """Acting and the values are three forward passes. An epoch has both networks forward and backward."""
+    from benchmark.speed.arithmetic import flops_per_step
+
+    first, rest = 2 * 4 * 64, 2 * (64 * 64 + 64 * 1.5)
+    assert flops_per_step("ppo-cartpole") == pytest.approx(
+        3 * (first + rest) + 4 * 2 * (2 * first + 3 * rest), rel=0.01
+    )

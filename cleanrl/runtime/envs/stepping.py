@@ -14,7 +14,7 @@ from cleanrl.runtime.envs.failures import EnvFailure, TooManyEnvs, blame_env, er
 from cleanrl.runtime.envs.protocol import Batch, Episode, Infos, Outcome, observation_dtype
 from cleanrl.runtime.envs.state import EnvAccess, state_as_text
 from cleanrl.runtime.envs.wrappers import raw_score
-from cleanrl.runtime.errors import Failure, notify
+from cleanrl.runtime.errors import notify
 from cleanrl.runtime.seeding import derive_seed
 
 MAX_REMEMBERED_ACTIONS = 100_000  # a longer episode starts anew on resume, which keeps memory flat
@@ -94,15 +94,6 @@ class Player(gym.Wrapper):
 
     def skip_episode(self, histories: list[dict[str, Any]]) -> np.ndarray:
         return self.begin(histories[self.index]["episode"] + 1)
-
-    def serve(self, method: str, *arguments: Any) -> Any:
-        """In a process of its own. An env's exception may not survive pickling, so only its words are sent."""
-        try:
-            return getattr(self, method)(*arguments)
-        except Failure:
-            raise
-        except Exception as error:
-            raise EnvFailure(f"The env raised {error_in_words(error)}") from None
 
     def close(self) -> None:
         try:

@@ -79,6 +79,8 @@ class CommonArgs:
     """never take an action that the env's mask forbids; a script that cannot ensure it refuses such an env"""
     subprocess_envs: bool = False
     """step each env in a process of its own, which pays when a step takes a millisecond or more"""
+    env_processes: Count | None = field(default=None, kw_only=True)
+    """share the envs of --subprocess-envs among so many processes; one for each core is fastest"""
     on_divergence: Literal["stop", "terminate", "truncate"] = field(default="stop", kw_only=True)
     """when a Playground env's physics blows up: stop, or learn on, from a true ending worth 0 or from a cut"""
     spec: str | None = None
@@ -173,6 +175,7 @@ class CommonArgs:
         folder = existing_run(self.resume, self.run_dir)
         stored = read_config(folder)["settings"] if folder else {}  # a stored run opens, whatever it holds
         refuse_secrets({name: value for name, value in plain_settings(self).items() if value != stored.get(name)})
+        require(self.subprocess_envs or not self.env_processes, "--env-processes needs --subprocess-envs.")
         require(self.num_envs <= MAX_ENVS, f"--num-envs {self.num_envs:,} is beyond the limit of {MAX_ENVS:,}.")
         require(
             self.total_timesteps >= self.num_envs,

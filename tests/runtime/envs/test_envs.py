@@ -190,6 +190,13 @@ def test_subprocesses_give_the_same_run_and_survive_a_ctrl_c_to_the_whole_group(
     assert_same_run("remote", train_tiny("ppo", **settings | {"run_dir": "local"}))
 
 
+def test_envs_that_share_processes_give_the_same_run():
+    settings = {"env_id": COUNTER, "env_kwargs": {"length": 7}, "num_envs": 3, "total_timesteps": 96}
+    remote = train_tiny("ppo", subprocess_envs=True, env_processes=2, **settings)
+    assert len({pid for _, pid in scalars_of(remote)["episode/pid"]}) == 2
+    assert_same_run(remote, train_tiny("ppo", **settings))
+
+
 def test_a_worker_that_raises_ends_the_run_without_a_hang():
     flags = tiny_flags("ppo", env_id=COUNTER, env_kwargs={"breaks": "step", "at": 20}, num_envs=1, run_dir="run")
     result = run_process(script_command("ppo", *flags, "--subprocess-envs"))

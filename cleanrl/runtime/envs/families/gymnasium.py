@@ -19,7 +19,7 @@ from cleanrl.runtime.envs.failures import blaming_env_kwargs, needs_extra
 from cleanrl.runtime.envs.protocol import AnyEnv, Batch, Family, MakeEnv
 from cleanrl.runtime.envs.stepping import GymBatch, LocalPlayers, ThreadedPlayers, side_by_side
 from cleanrl.runtime.envs.workers import RemotePlayers
-from cleanrl.runtime.envs.wrappers import RawScore, is_bare, is_subclass, spaces_of
+from cleanrl.runtime.envs.wrappers import RawScore, is_bare, is_subclass
 from cleanrl.runtime.errors import BadInput, did_you_mean, require
 from cleanrl.runtime.settings.env_flags import PYTHON_PREFIX, GivenEnv, import_env_module
 from cleanrl.runtime.settings.flags import CommonArgs
@@ -54,7 +54,8 @@ class Gymnasium(Family):
         make_one: Any = partial(make_env, args)
         if args.subprocess_envs:
             first.close()
-            return GymBatch(RemotePlayers(make_one, args.num_envs, seed, spaces_of(first)))
+            processes = min(args.num_envs, args.env_processes or args.num_envs)
+            return GymBatch(RemotePlayers(make_one, args.num_envs, seed, processes))
         envs = side_by_side(first, make_one, args.num_envs)
         threads = min(args.num_envs, args.threads or available_cores(), useful_threads(first))
         return GymBatch(ThreadedPlayers(envs, seed, threads) if threads > 1 else LocalPlayers(envs, seed))
