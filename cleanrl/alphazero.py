@@ -107,7 +107,6 @@ class Args(CommonArgs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.buffer_size >= self.num_envs, "--buffer-size must hold one move of all --num-envs games.")
         learning_steps = self.total_timesteps // self.num_envs * self.num_envs - self.learning_starts
         require(
             learning_steps * self.updates_per_step >= 1,
@@ -326,6 +325,8 @@ def train(args: Args) -> Path:
         optimizer = Adam(agent.parameters(), lr=args.learning_rate)
         # A ring with a row for each of the latest steps, and a column for each game. A result is player 0's.
         ring = args.buffer_size // args.num_envs, args.num_envs
+        least = 2 * envs.call("usual_length")[0] * args.num_envs  # or positions would be gone before their result came
+        require(args.buffer_size >= least, f"Games this long need a --buffer-size of {least:,}, or fewer --num-envs.")
         examples = {
             "obs": torch.zeros(*ring, envs.obs.shape[1], device=run.device),
             "policy": torch.zeros(*ring, agent.num_moves, device=run.device),

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Annotated
 
 import gymnasium as gym
+import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Box, Discrete
@@ -169,8 +170,9 @@ def scale_of_rewards(data: Dataset) -> float:
     """β multiplies rewards, so their size matters. The paper's episodes of 1,000 steps get returns 1,000 apart."""
     converted = data.units.reward(data.reward).cpu().double()
     returns = torch.zeros_like(data.returns).index_add(0, data.episode_of.cpu(), converted)
-    spread = float(returns.max() - returns.min())
-    return int(data.lengths.max()) / spread if spread > 1e-6 * float(returns.abs().max()) else 1.0
+    # With few episodes or rare rewards that rule has no bound, so no two rewards may end up more than 10 apart.
+    divisor = max(np.ptp(returns.numpy()) / int(data.lengths.max()), np.ptp(converted.numpy()) / 10).item()
+    return 1 / divisor if divisor > 1e-6 * float(converted.abs().max()) else 1.0
 
 
 def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:

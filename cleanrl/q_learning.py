@@ -100,7 +100,7 @@ def state_value(q: Tensor, action: Tensor, args: Args) -> Tensor:
     return (epsilon_greedy_chances(q, args.epsilon) * q.nan_to_num(neginf=0)).sum(-1)
 
 
-def drawn_on_grid(q: Tensor, env_id: str) -> str:
+def drawn_on_grid(q: Tensor, env_id: str, has_masks: bool) -> str:
     """Each cell's best action and its value. A dot marks one in which nothing was learned, such as a goal or a hole."""
     if env_id.startswith("CliffWalking"):
         arrows, columns = list("↑→↓←"), 12
@@ -110,7 +110,8 @@ def drawn_on_grid(q: Tensor, env_id: str) -> str:
         arrows, columns, q = list("↓↑→←PD"), 5, q[1::20]
     else:
         arrows, columns, q = [f"{action}:" for action in range(q.shape[1])], 10, q[:100]
-    best = q.where(q != 0, -torch.inf).max(-1)  # an entry that is still 0 has not been tried
+    is_learned = q != 0 if has_masks else q.any(-1, keepdim=True)  # a forbidden action's entry stays 0
+    best = q.where(is_learned, -torch.inf).max(-1)
     pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
     cells = [f"{arrows[action]}{value:.3g}" if value > -torch.inf else "·" for action, value in pairs]
     return "\n".join("".join(f"{cell:>8}" for cell in cells[at : at + columns]) for at in range(0, len(cells), columns))
@@ -139,7 +140,7 @@ def train(args: Args) -> Path:
             action = torch.where(is_promised, next_action, agent.act(envs.obs)[0])
             run.log({"losses/td_loss": error.square().mean(), "charts/learning_rate": learning_rate})
             run.checkpoint()
-        print(drawn_on_grid(agent.q.cpu(), args.env_id))
+        print(drawn_on_grid(agent.q.cpu(), args.env_id, agent.mask_size > 0))
     return run.folder
 
 

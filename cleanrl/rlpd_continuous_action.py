@@ -92,7 +92,7 @@ class Args(CommonArgs):
     entropy_in_target: bool = True
     """the critics also learn the bonus for entropy; the paper leaves it out where rewards are sparse"""
     step_cost: Fixed[NonNegative] = 0.0
-    """taken from every reward, in the data too; the paper has 1 in its mazes"""
+    """taken from every converted reward, in the data too; the paper has 1 in its mazes"""
     convert_units: Shaping[bool] = True
     """bring observations and rewards to about size 1, if random play shows that they are far from it"""
 
@@ -222,6 +222,8 @@ def train(args: Args) -> Path:
         units = run.measure_units(make_env) if args.convert_units else Units()
         envs = run.make_envs(make_env)
         data = Dataset(args, envs) if args.data_share else None
+        if data is not None:  # its largest reward may be a prize that random play did not show
+            units.note_step(data[data.reward.abs().argmax()[None]], [{}])
         agent = Agent(envs.observation_space, envs.action_space, args).to(run.device)
         agent.units = units
         critics = Critics(envs.observation_space, envs.action_space, args).to(run.device)

@@ -164,6 +164,7 @@ def test_the_solved_positions_of_connect_four_suit_openspiels_rules():
         ("alphazero", {"env_id": "CartPole-v1"}, "no game for two"),
         ("alphazero", {"env_id": "tests.games:Careless"}, "must return a new position"),
         ("alphazero", {"mirror": True}, "one move for each column"),
+        ("alphazero", {"buffer_size": 30}, "need a --buffer-size of 36"),
         ("ppo", {"env_id": "openspiel/tic_tac_toe"}, "Use alphazero.py"),
         ("dqn", {"env_id": "tests.games:Nim"}, "Use alphazero.py"),
     ],

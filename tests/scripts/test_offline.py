@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from cleanrl import bc, iql
 from cleanrl import rlpd_continuous_action as rlpd
 from cleanrl import td3_bc_continuous_action as td3_bc
-from cleanrl.runtime import BadInput, Run, Step, Units
+from cleanrl.runtime import BadInput, Run, Step, Units, parse
 from cleanrl.tools import cli
 from cleanrl.tools.evaluate import Options, evaluate
 from cleanrl.tools.loading import load_agent
@@ -78,8 +78,8 @@ def test_iql_values_a_state_at_the_expectile_of_its_actions():
     assert state_critic(torch.tensor([0.0, 1])).item() == pytest.approx(0.9, abs=0.03)
 
 
-@pytest.mark.parametrize(("rewards", "scale"), [([1.0, 2, 3, 0], 3 / 6), ([1.0, 1, 1, 3], 1)])
-def test_iql_scales_the_spread_of_returns_to_the_longest_episode(rewards, scale):
+@pytest.mark.parametrize(("rewards", "scale"), [([1.0, 2, 3, 0], 3 / 6), ([1.0, 1, 1, 3], 10 / 2), ([0.0] * 4, 1)])
+def test_iql_scales_the_spread_of_returns_to_the_longest_episode_within_a_limit(rewards, scale):
     layout = {"episode_of": torch.tensor([0, 0, 0, 1]), "lengths": torch.tensor([3, 1])}
     data = SimpleNamespace(units=Units(), reward=torch.tensor(rewards), returns=torch.zeros(2).double(), **layout)
     assert iql.scale_of_rewards(data) == scale
@@ -185,6 +185,21 @@ def test_a_run_starts_with_exactly_the_clones_actions_and_deviation(script, shap
     if "continuous" in script:
         assert ours.act(theirs.units.obs_offset.expand(2000, -1))[0].std() == pytest.approx(0.1 * 2500, rel=0.2)
     assert config_of(started)["settings"].items() >= import_script(script).Args.traits.after_cloning.items()
+
+
+def test_a_spec_does_not_undo_the_care_after_cloning_but_a_flag_does(short_run):
+    Path("spec.toml").write_text("policy_lr = 0.01\nlearning_starts = 999\ntau = 0.5")
+    flags = ["--init-from", str(short_run("bc")), "--spec", "spec.toml", "--learning-starts", "7"]
+    args = parse(import_script("sac").Args, flags)
+    assert (args.policy_lr, args.learning_starts, args.tau) == (3e-5, 7, 0.5)
+
+
+@pytest.mark.parametrize("prize", [1e-3, 1e5])
+def test_rlpd_converts_rewards_by_a_prize_that_only_the_data_show(prize):
+    wrappers = "gymnasium.wrappers:ClipReward(0, 0)"
+    data = write_dataset("data", Box(-8, 8, (3,)), Box(-2, 2, (1,)), [([[0, 0, 0]] * 3, [[0]] * 2, [0, prize], True)])
+    folder = train_tiny("rlpd_continuous_action", dataset=data, wrappers=wrappers, total_timesteps=72)
+    assert load_agent(folder).units.reward(torch.tensor(prize)) == pytest.approx(10)
 
 
 @pytest.mark.parametrize("script", ["sac", "sac_continuous_action"])

@@ -39,9 +39,10 @@ def test_a_time_limit_is_no_ending():
     assert weights_of(folder)["q"][36].tolist() == pytest.approx([-1, -100.5, -1.5, -1.5], abs=1e-3)
 
 
-def test_the_grid_shows_the_best_tried_action_and_its_value():
+def test_the_grid_shows_the_best_action_and_its_value():
     q = torch.tensor([[0, 0.5, 0.25, 0], [0, 0, 0, 0], [-3, 0, -2, 0], [0, 0, 0, 1.0]])
-    assert drawn_on_grid(q, "FrozenLake-v1").split() == ["↓0.5", "·", "→-2", "↑1"]
+    assert drawn_on_grid(q, "FrozenLake-v1", has_masks=False).split() == ["↓0.5", "·", "↓0", "↑1"]
+    assert drawn_on_grid(q, "FrozenLake-v1", has_masks=True).split() == ["↓0.5", "·", "→-2", "↑1"]
 
 
 def test_an_env_without_numbered_states_is_refused():

@@ -1,5 +1,6 @@
 """Logged episodes as tensors that a script samples transitions from. Each observation is stored once."""
 
+import math
 import zlib
 from typing import Any
 
@@ -79,15 +80,16 @@ class Dataset:
     def hold_out(self, share: float, among: Tensor | None = None) -> Tensor:
         """Set aside this share of the episodes, the same for every seed, and return up to 5,000 of their rows.
 
-        `among` numbers the only episodes to use at all. With fewer than five, none is set aside.
+        `among` numbers the only episodes to use at all. Of fewer than five, the last steps are set aside.
         """
         used = np.arange(len(self.returns)) if among is None else np.sort(among.numpy())
-        count = min(max(1, round(share * len(used))), len(used) - 1) if share else 0
-        if share and len(used) < MIN_EPISODES_TO_HOLD_OUT:
-            notify(f"There are only {len(used)} episodes to learn from, so none is held out.")
-            count = 0
-        order, episode_of = np.random.default_rng(0).permutation(used), self.episode_of.numpy(force=True)
-        held_out, training = (np.flatnonzero(np.isin(episode_of, part)) for part in np.split(order, [count]))
+        rows = np.flatnonzero(np.isin(episode_of := self.episode_of.numpy(force=True), used))
+        if len(used) < MIN_EPISODES_TO_HOLD_OUT:
+            is_held_out = np.arange(len(rows))[::-1] < min(int(share * len(rows)), len(rows) - 1)
+        else:
+            count = min(math.ceil(share * len(used) - 1e-9), len(used) - 1)
+            is_held_out = np.isin(episode_of[rows], np.random.default_rng(0).permutation(used)[:count])
+        held_out, training = rows[is_held_out], rows[~is_held_out]
         self.training_rows = torch.from_numpy(training).to(self.device)
         return torch.from_numpy(held_out[:: -(-len(held_out) // MAX_HELD_OUT_STEPS) or 1].copy()).to(self.device)
 

@@ -272,8 +272,13 @@ def settings_to_inherit(args_class: Any, given: Mapping[str, Any]) -> dict[str, 
             names = {name for name in names if kinds[name].shaping or name in ("env_id", "env_kwargs", "wrappers")}
     settings = {name: value for name, value in settings_of(config).items() if name in names}
     require_trusted(settings | {name: given[name] for name in given.keys() & {"env_id"}}, folder, given, config)
-    is_from_clone = config.get("clone_for") and not resumed
-    return settings | dict(args_class.traits.after_cloning or {}) if is_from_clone else settings
+    return settings if resumed else settings | settings_after_cloning(args_class, given["init_from"])
+
+
+def settings_after_cloning(args_class: Any, init_from: str | None) -> Mapping[str, Any]:
+    """Empty unless that run is a clone. They override a spec, whose settings are for a start from nothing."""
+    is_clone = init_from and Path(init_from, "config.json").is_file() and read_config(Path(init_from)).get("clone_for")
+    return args_class.traits.after_cloning or {} if is_clone else {}
 
 
 def with_settings(args: CommonArgs, **settings: Any) -> Any:

@@ -14,7 +14,14 @@ import tyro
 
 from cleanrl.runtime.errors import BadInput, did_you_mean, exit_on_failure, notify, require
 from cleanrl.runtime.settings.env_flags import TRUTH_WORDS, WholeTable, convert_dict, settled_env_kwargs, wrappers_over
-from cleanrl.runtime.settings.flags import CommonArgs, FlagKind, flag_kinds, flag_name, settings_to_inherit
+from cleanrl.runtime.settings.flags import (
+    CommonArgs,
+    FlagKind,
+    flag_kinds,
+    flag_name,
+    settings_after_cloning,
+    settings_to_inherit,
+)
 from cleanrl.runtime.settings.specs import field_name, find_spec, read_spec, require_table_spelled_alike
 from cleanrl.runtime.settings.stored import PER_COMMAND_FLAGS
 from cleanrl.runtime.settings.trust import modules_named, require_trusted
@@ -70,7 +77,8 @@ def parse(args_class: type[ScriptArgs], argv: Sequence[str] | None = None) -> Sc
     if given.get("spec"):
         path = find_spec(given["spec"], args_class.traits.based_on)
         from_spec = spec_values(path, kinds, given.get("env_id") or stored.get("env_id"), args_class.env_id)
-        given = laid_over(from_spec, given, kinds)
+        careful = settings_after_cloning(args_class, (stored | from_spec | given).get("init_from"))
+        given = laid_over({name: from_spec[name] for name in from_spec if name not in careful}, given, kinds)
         require_trusted(given, path, named | {"allow_import": [*named.get("allow_import", ()), *modules_named(stored)]})
         if given.get("init_from") != named.get("init_from"):
             stored = stored_values(settings_to_inherit(args_class, named | {"init_from": given["init_from"]}), kinds)

@@ -53,7 +53,7 @@ def test_whole_episodes_are_held_out_and_never_sampled():
     held_out = data[data.hold_out(0.25, among=torch.arange(4, 24))].obs.flatten().tolist()
     assert len(held_out) == 15 == 3 * len(set(held_out))
     assert set(data.sample(1000).obs.flatten().tolist()) == set(range(4, 24)) - set(held_out)
-    assert len(data.hold_out(0.25, among=torch.arange(4))) == 0
+    assert data.hold_out(0.25, among=torch.arange(3)).tolist() == [7, 8]
 
 
 @pytest.mark.parametrize(("terminated", "is_shifted"), [(False, True), (True, False)])

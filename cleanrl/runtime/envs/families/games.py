@@ -161,6 +161,13 @@ class GameEnv(gym.Env):
         self.observation_space = GameBox(np.shape(start.observation()), start.num_moves)
         self.action_space = gym.spaces.Discrete(start.num_moves)
 
+    def usual_length(self) -> int:
+        """The moves of the longest of ten random games."""
+        positions, choices, moves = [self.start] * 10, random.Random(0), 0
+        while positions := [game.after(choices.choice(legal)) for game in positions if (legal := game.legal_moves())]:
+            moves += 1
+        return moves
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.choices = random.Random(seed)
         if self.has_rival:
