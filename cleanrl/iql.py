@@ -18,7 +18,6 @@ from typing import Annotated
 import gymnasium as gym
 import numpy as np
 import torch
-import torch.nn.functional as F
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
@@ -128,7 +127,9 @@ class Agent(nn.Module):
 
     def as_vector(self, action: Tensor) -> Tensor:
         """A logged action as the networks take it, (B, size)."""
-        return F.one_hot(action, self.size).float() if self.is_discrete else self.from_bounds(action)
+        if self.is_discrete:
+            return (action[:, None] == torch.arange(self.size, device=action.device)).float()
+        return self.from_bounds(action)
 
     def log_prob(self, obs: Tensor, action: Tensor) -> Tensor:
         """log π(action | obs), for actions that `as_vector` gave."""

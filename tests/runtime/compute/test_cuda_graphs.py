@@ -62,7 +62,7 @@ def test_every_script_is_captured_and_learns_exactly_what_it_does_eagerly(script
     settings |= {"env_id": "tests.envs:Catch-v0"} if family_of(script) == "pixel" else {}
     folder, captured = train_with_graphs(script, **settings)
     assert "CUDA graph:" not in capsys.readouterr().err
-    assert captured
+    assert captured or script == "q_learning"  # a table has no graph
     assert_same_run(folder, train_tiny(script, **settings))
 
 
