@@ -63,6 +63,8 @@ class Args(CommonArgs):
     """width of the hidden layers"""
     target_kl: Positive = 0.01
     """δ: the most that one step may change the policy, as a mean KL divergence"""
+    anneal_kl: bool = False
+    """lower δ linearly to 0 over the budget, so that the policy settles"""
     cg_steps: Annotated[int, up_to(1000)] = 15
     """iterations of conjugate gradients, which find the step's direction"""
     cg_damping: Positive = 0.1
@@ -281,7 +283,7 @@ def conjugate_gradients(times_matrix: Callable[[Tensor], Tensor], b: Tensor, ste
     return x
 
 
-def natural_step(gain: Tensor, kl: Tensor, weights: list[nn.Parameter], args: Args) -> Tensor:
+def natural_step(gain: Tensor, kl: Tensor, weights: list[nn.Parameter], delta: float, args: Args) -> Tensor:
     """The x that maximises gᵀx while ½ xᵀFx ≤ δ, for the gain's gradient g and the KL's curvature F: F⁻¹g, rescaled."""
     kl_gradient = flat_gradient(kl, weights, differentiable=True)
 
@@ -290,7 +292,7 @@ def natural_step(gain: Tensor, kl: Tensor, weights: list[nn.Parameter], args: Ar
         return flat_gradient(kl_gradient @ vector, weights) + args.cg_damping * vector
 
     direction = conjugate_gradients(times_curvature, flat_gradient(gain, weights), args.cg_steps)
-    return direction * (2 * args.target_kl / (direction @ times_curvature(direction)).clamp(min=1e-20)).sqrt()
+    return direction * (2 * delta / (direction @ times_curvature(direction)).clamp(min=1e-20)).sqrt()
 
 
 @torch.no_grad()
@@ -299,7 +301,7 @@ def set_weights(weights: list[nn.Parameter], vector: Tensor) -> None:
         weight.copy_(values.view_as(weight))
 
 
-def trust_region_update(agent: Agent, batch: Batch, args: Args) -> Metrics:
+def trust_region_update(agent: Agent, batch: Batch, delta: float, args: Args) -> Metrics:
     advantage = (batch.advantage - batch.advantage.mean()) / (batch.advantage.std() + 1e-8)
     old_mean, old_log_std = (part.detach().clone() for part in agent.policy(batch.obs))
     old_log_prob, entropy = gaussian_log_prob_and_entropy(old_mean, old_log_std, batch.action)
@@ -312,14 +314,14 @@ def trust_region_update(agent: Agent, batch: Batch, args: Args) -> Metrics:
     weights = [agent.log_std, *agent.actor.parameters()]
     start = nn.utils.parameters_to_vector(weights).detach()
     old_gain, no_kl = gain_and_kl()
-    step = natural_step(old_gain, no_kl, weights, args)
+    step = natural_step(old_gain, no_kl, weights, delta, args)
 
     # The step trusts a line and a parabola, so shorten it until the real gain and KL agree. The last try is no step.
     for share in [*(args.line_search_factor**tries for tries in range(args.line_search_steps)), 0.0]:
         set_weights(weights, start + share * step)
         with torch.no_grad():
             gain, kl = gain_and_kl()
-        if kl < args.target_kl and gain > old_gain:
+        if kl < delta and gain > old_gain:
             break
     return {"losses/policy_loss": -gain, "losses/kl": kl, "losses/entropy": entropy.mean(), "charts/step_share": share}
 
@@ -358,12 +360,14 @@ def train(args: Args) -> Path:
         run.accelerate(agent.critic)  # faster arithmetic; the actor's curvature needs all of its precision
         run.start(agent, optimizer=optimizer, running_return=running_return)
         while run.has_budget(args.batch_size):
+            delta = args.target_kl * (1 - run.step / args.total_timesteps if args.anneal_kl else 1)
+
             rollout = units.convert(stack_steps([play() for _ in range(args.num_steps)]))
             if args.norm_reward:
                 rollout = normalize_rewards(rollout, running_return, agent.return_moments, args.gamma)
             batch = make_batch(agent, rollout, args)
 
-            metrics = trust_region_update(agent, batch, args)
+            metrics = trust_region_update(agent, batch, delta, args)
             for _ in range(args.update_epochs):
                 for rows in torch.randperm(args.batch_size, device=run.device).chunk(args.num_minibatches):
                     metrics |= update_critic(batch, rows)

@@ -294,7 +294,7 @@ CASES = [
         NO_ENDING
         | {"no damping": (" + args.cg_damping * vector", "")}
         | {"steepest descent": ("residual + (residual @ residual) / error * direction", "residual")}
-        | {"no line search": ("if kl < args.target_kl and gain > old_gain:", "if True:")},
+        | {"no line search": ("if kl < delta and gain > old_gain:", "if True:")},
     ),
 ]
 

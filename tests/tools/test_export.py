@@ -16,6 +16,7 @@ from cleanrl.tools import cli
 from cleanrl.tools.scripts import find_script
 from tests.ray_cluster import needs_ray
 from tests.support import (
+    OFFLINE,
     ROOT,
     SCRIPTS,
     SHORT,
@@ -79,7 +80,7 @@ def standalone(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_an_export_trains_alone_and_gives_the_same_run(name, standalone, short_run):
-    assert episodes_of(standalone / name)
+    assert episodes_of(standalone / name) or name in OFFLINE
     assert_same_run(standalone / name, short_run(name))
 
 

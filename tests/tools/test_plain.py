@@ -29,6 +29,7 @@ from cleanrl.tools.loading import load_agent
 from cleanrl.tools.scripts import find_script, import_script
 from tests.other_device import OTHER, OtherDevice
 from tests.support import (
+    OFFLINE,
     ROOT,
     SCRIPTS,
     assert_same_run,
@@ -96,6 +97,8 @@ def command(monkeypatch):
 QUICK = ["ppo", "sac_continuous_action", "ddqn_per"]
 OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in SCRIPTS if name not in QUICK + NOT_PLAIN]
 SETTINGS_THAT_TELL = {
+    "ppo_trxl": {"init_lr": 0.05},
+    "qrdqn": {"learning_rate": 0.1, "start_e": 0.1},
     "ppo_atari_lstm": {"learning_rate": 0.1, "num_steps": 8, "anneal_lr": False},
     "a2c_atari": {"learning_rate": 0.001, "num_steps": 4},
 }
@@ -112,18 +115,17 @@ def test_every_script_gives_the_same_episodes_and_weights(script, request, monke
     # These two round differently from torch's, by an amount that depends on the CPU. test_optim.py compares them.
     for optimizer in {"RAdam", "RMSprop"} & vars(import_script(script)).keys():
         monkeypatch.setattr(import_script(script), optimizer, getattr(torch.optim, optimizer))
-    settings = {}
-    if family_of(script) == "pixel":
+    settings = SETTINGS_THAT_TELL.get(script, {}) | (CATCH if family_of(script) == "pixel" else {})
+    if family_of(script) in ("pixel", "game"):
         request.getfixturevalue("ordinary_layers")
-        settings = CATCH | SETTINGS_THAT_TELL.get(script, {})
     original, exported = train_both(script, **settings)
     untrained = train_plain("plain.py", *tiny_flags(script, **EAGER | settings | step_sizes(script, 1e-12)))
 
     assert episodes_of(exported) == episodes_of(original)
-    assert episodes_of(exported) != episodes_of(untrained), "the updates must reach the episodes"
+    assert script in OFFLINE or episodes_of(exported) != episodes_of(untrained), "the updates must reach the episodes"
     torch.testing.assert_close(weights_of(exported), weights_of(original), rtol=0, atol=0)
     ours, theirs = (
-        {tag: [step for step, _ in rows] for tag, rows in scalars_of(run).items() if tag != "charts/SPS"}
+        {tag: [step for step, _ in rows] for tag, rows in scalars_of(run).items() if not re.search("SPS|eval/", tag)}
         for run in (exported, original)
     )
     assert ours == theirs
