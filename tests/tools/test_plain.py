@@ -62,7 +62,7 @@ def train_plain(path, *flags):
 
 def step_sizes(script, size):
     names = [flag.name for flag in dataclasses.fields(import_script(script).Args)]
-    return {name: size for name in ("learning_rate", "policy_lr", "q_lr") if name in names}
+    return {name: size for name in ("learning_rate", "policy_lr", "q_lr", "init_lr", "final_lr") if name in names}
 
 
 def train_both(script, **settings):
@@ -98,7 +98,7 @@ QUICK = ["ppo", "sac_continuous_action", "ddqn_per"]
 OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in SCRIPTS if name not in QUICK + NOT_PLAIN]
 SETTINGS_THAT_TELL = {
     "ppo_trxl": {"init_lr": 0.05},
-    "qrdqn": {"learning_rate": 0.1, "start_e": 0.1},
+    "qrdqn": {"learning_rate": 0.1, "batch_size": 64, "n_quantiles": 2},
     "ppo_atari_lstm": {"learning_rate": 0.1, "num_steps": 8, "anneal_lr": False},
     "a2c_atari": {"learning_rate": 0.001, "num_steps": 4},
 }
