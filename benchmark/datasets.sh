@@ -17,7 +17,7 @@ replay() {
   record "$1" replay "data/runs/$2"
 }
 
-record lander-rule-v0 rule benchmark.rules:lander --env-id LunarLander-v3 --episodes 200
+record lander-rule-v0 rule benchmark.rules:lander --env-id LunarLander-v3 --episodes 800
 record mountain-car-v0 rule benchmark.rules:mountain_car --env-id MountainCarContinuous-v0 --episodes 20 --noise 0.3
 replay halfcheetah-replay-v0 HalfCheetah-v5 200000
 replay walker2d-replay-v0 Walker2d-v5 400000
