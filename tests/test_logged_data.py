@@ -26,7 +26,7 @@ def mean_return(policy):
 
 
 @pytest.mark.slow
-def test_the_page_leads_from_a_log_to_a_file_that_beats_the_operator():
+def test_the_page_leads_from_a_log_to_a_file_that_beats_the_operator(capsys):
     shorter = {"cleanrl/iql.py": 2000, "cleanrl/sac_continuous_action.py": 2000, "cleanrl/bc.py": 1000}
     for words in doc_commands("docs/logged-data.md")[1:]:
         if words[0] == "cleanrl":
@@ -36,6 +36,7 @@ def test_the_page_leads_from_a_log_to_a_file_that_beats_the_operator():
         else:
             folder = train_with(*words[1:], "--total-timesteps", shorter[words[1]])
 
+    assert "the columns ['kelvin', 'wanted', 'pascals'], in this order" in capsys.readouterr().out
     operator, session = mean_return(furnace), onnxruntime.InferenceSession("furnace.onnx")
     assert mean_return(lambda obs: session.run(None, {"obs": obs[None]})[0][0]) > 0.8 * operator  # both are negative
     assert np.mean([score for _, score, _ in episodes_of(folder)]) > 1.5 * operator

@@ -221,6 +221,9 @@ def script_for(folder: Path, config: dict[str, Any], given: str | Path | None, m
     if source_hash(path.read_bytes()) in (config["script_sha256"], copy.is_file() and source_hash(copy.read_bytes())):
         return path
     is_later_release = shipped is not None and shipped.resolve() == path.resolve()
-    require(may_differ or is_later_release, f"{given} did not make this run. {how_to_play_as_trained(folder)}")
+    require(
+        may_differ or is_later_release,
+        f"{given} did not make this run, or has changed since. {how_to_play_as_trained(folder)}",
+    )
     notify(f"{path.name} has changed since this run. If you edited it, give the old source with --script.")
     return path

@@ -21,6 +21,7 @@ class LoggedEpisodes(NamedTuple):
     episode_count: int
     step_count: int
     read: Callable[[], Iterable[dict[str, Any]]]  # each episode's arrays under Minari's names
+    columns: Any = None  # the names of an observation's numbers, if they came from a table
 
 
 class GivenData(str):
@@ -48,7 +49,8 @@ def open_dataset(name: str) -> LoggedEpisodes:
         from minari.dataset.minari_storage import MinariStorage
     with reading(name):
         # Without the spaces, Minari would import the env that the dataset names to find them.
-        missing = {"observation_space", "action_space"} - json.loads((folders[0] / "metadata.json").read_bytes()).keys()
+        metadata = json.loads((folders[0] / "metadata.json").read_bytes())
+        missing = {"observation_space", "action_space"} - metadata.keys()
         require(not missing, f"The dataset {name} does not state its {min(missing, default='')}. Record it again.")
         storage = MinariStorage.read(folders[0])
         counts = int(storage.total_episodes), int(storage.total_steps)
@@ -58,7 +60,9 @@ def open_dataset(name: str) -> LoggedEpisodes:
             yield from storage.get_episodes(range(counts[0]))
 
     require(0 < counts[0] <= counts[1], f"The dataset {name} holds no steps.")
-    return LoggedEpisodes(storage.observation_space, storage.action_space, *counts, read)
+    return LoggedEpisodes(
+        storage.observation_space, storage.action_space, *counts, read, metadata.get("observation_names")
+    )
 
 
 @contextmanager
@@ -73,7 +77,8 @@ class SpacesOnly(gym.Env):
     """Stands for the system that a dataset was logged on. An agent can be built for it, but cannot play it."""
 
     def __init__(self, args: Any) -> None:
-        self.observation_space, self.action_space, *_ = open_dataset(args.dataset)
+        self.observation_space, self.action_space, *_, columns = open_dataset(args.dataset)
+        self.metadata = {"observation_names": columns}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.observation_space.seed(0)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from cleanrl.runtime.envs.envs import Envs
+from cleanrl.runtime.envs.logged import NO_ENV
 from cleanrl.runtime.envs.protocol import MakeEnv
 from cleanrl.runtime.envs.spaces import describe_space, rebuild_space
 from cleanrl.runtime.errors import BadInput, notify
@@ -23,6 +24,7 @@ def record_spaces(envs: Envs) -> dict[str, Any]:
         "agent": [describe_space(envs.observation_space), describe_space(envs.action_space)],
         "env": [describe_space(space) for space in envs.own_spaces],
         "action_names": envs.metadata.get("action_names"),
+        **({"observation_names": names} if (names := envs.metadata.get("observation_names")) else {}),
         "has_masks": envs.has_masks,
     }
 
@@ -63,8 +65,12 @@ def require_same_spaces(config: dict[str, Any], envs: Envs) -> None:
     except (KeyError, TypeError, ValueError) as error:
         raise BadInput("The spaces in the run's config.json are damaged. Restore it from a copy.") from error
     if difference:
+        settings = config["settings"]
+        source = (
+            f"the dataset {settings.get('dataset')}" if settings.get("env_id") == NO_ENV else settings.get("env_id")
+        )
         raise BadInput(
-            f"The model was trained on {config['settings'].get('env_id')}, and would misread this env: {difference}. "
+            f"The model was trained on {source}, and would misread this env: {difference}. "
             "Use an env with the same observations and actions, or train a new model."
         )
 

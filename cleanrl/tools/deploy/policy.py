@@ -50,7 +50,7 @@ def deployed(saved: SavedAgent, kind: Format) -> tuple[bytes, str]:
         "global_step": saved.step,
         "observation_space": describe_space(observations),
         "action_space": describe_space(actions),
-    }
+    } | ({"observation_names": columns_of(saved)} if columns_of(saved) else {})
     try:
         with quietly():
             content = kind.write(trace(policy, inputs), metadata)
@@ -68,6 +68,11 @@ def deployed(saved: SavedAgent, kind: Format) -> tuple[bytes, str]:
         "was not written. With greedy=True, Agent.act must draw no random numbers and change nothing in the agent.",
     )
     return content, in_words(saved, inputs, as_list(policy(*inputs)))
+
+
+def columns_of(saved: SavedAgent) -> Any:
+    """The names of an observation's numbers, if the run has them."""
+    return saved.config.get("spaces", {}).get("observation_names")
 
 
 def example_inputs(policy: GreedyPolicy, space: gym.spaces.Box, size: int) -> tuple[Tensor, ...]:
@@ -113,6 +118,8 @@ def in_words(saved: SavedAgent, inputs: Sequence[Tensor], outputs: Sequence[Tens
         "obs": "as the script's make_env gives it, not the bare env" * is_changed,
         "state": "zeros at an episode's start",
     }
+    if columns := columns_of(saved):
+        notes["obs"] = f"the columns {columns!r}, in this order"
     lines = []
     for side, names, tensors in (("input", INPUT_NAMES, inputs), ("output", OUTPUT_NAMES, outputs)):
         for name, tensor in zip(names, tensors, strict=False):

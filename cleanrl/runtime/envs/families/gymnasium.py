@@ -85,7 +85,7 @@ def find_env(env_id: str) -> EnvSpec:
         return gym.registry[name]
     if versions := [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]:
         return max(versions, key=lambda spec: spec.version or 0)
-    advice = did_you_mean(name, gym.registry) or " For your own env, write module:Name-v0."
+    advice = did_you_mean(name, gym.registry) + " For your own env, write module:Name-v0." * (not module)
     raise BadInput(f"There is no env named {name}.{advice}")
 
 
