@@ -162,8 +162,11 @@ def results_table(groups: Sequence[Group]) -> Table:
         if details := [flag.detail for run in group.runs for flag in run.flags if flag.kind != "mixed"]:
             notes.append(f"{group.runs[0].exp_name} on {group.env}: {'; '.join(dict.fromkeys(details))}.")
     has_averages = any(row[3] is not None for row in rows)
-    columns = [ENV, Column("group", "Script"), Column(LAST_100, "Last 100 episodes [95%]", estimate_text)]
-    columns += [Column(MOVING_AVERAGE, MOVING_AVERAGE if has_averages else None, number_text), EVALUATION_MEAN]
+    is_offline = all(run.is_offline for group in groups for run in group.runs)  # their score is their evaluation
+    heading = "Evaluation [95%]" if is_offline else "Last 100 episodes [95%]"
+    columns = [ENV, Column("group", "Script"), Column(LAST_100, heading, estimate_text)]
+    columns += [Column(MOVING_AVERAGE, MOVING_AVERAGE if has_averages else None, number_text)]
+    columns += [EVALUATION_MEAN._replace(heading=None) if is_offline else EVALUATION_MEAN]
     table = Table("results", "", "", [*columns, STEPS, UPDATES, WALL_TIME], rows)
     return with_caption(with_method(table, [[group] for group in groups]), *notes)
 

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from cleanrl.tools.metric import TRAINING_RETURN
+from cleanrl.tools.metric import EPISODE_TAG, TRAINING_RETURN
 from cleanrl.tools.report.output.facts import (
     EVALUATION,
     PRECISION,
@@ -44,7 +44,10 @@ def costs(group: Group) -> tuple[int, int, float | None, float]:
 
 
 def measure_text(groups: Sequence[Group], score: str) -> str:
-    return str(groups[0].metric) if score == LAST_100 else SCORES[score]
+    if score != LAST_100:
+        return SCORES[score]
+    has_offline = groups[0].metric.tag == EPISODE_TAG and any(run.is_offline for group in groups for run in group.runs)
+    return str(groups[0].metric) + ", or its last evaluation if it learned from data alone" * has_offline
 
 
 def score_table(groups: Sequence[Group], score: str) -> Table:
