@@ -53,7 +53,9 @@ def test_a_pages_commands_and_examples_work_in_order(page, monkeypatch):
 
     for words in doc_commands(page):
         words = words[words.index("&&") + 1 :] if "&&" in words else words
-        if words[0] == "python" and words[1].startswith("cleanrl/"):
+        if "--play" in words:  # it waits for a person, whom the script's own tests stand in for
+            parse(import_script(words[1]).Args, words[2:])
+        elif words[0] == "python" and words[1].startswith("cleanrl/"):
             folder = train_with(words[1], *shortened(words[1], words[2:]))
             assert config_of(folder)["status"] == "finished"
         elif words[0] == "cleanrl":

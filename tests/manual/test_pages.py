@@ -11,7 +11,7 @@ from tests.pages import ALGORITHM_PAGES, common_tags, explained_tags, page_of, s
 from tests.support import ROOT, SCRIPTS, doc_blocks
 
 GUIDES = ["../learn.md", "../not-learning.md"]
-FLAGS_OF_TOOLS = {"--greedy", "--logdir", "--plain"}
+FLAGS_OF_TOOLS = {"--greedy", "--logdir", "--out", "--plain"}
 
 
 def tags_logged_by(scripts):

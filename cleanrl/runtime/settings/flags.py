@@ -275,10 +275,10 @@ def settings_to_inherit(args_class: Any, given: Mapping[str, Any]) -> dict[str, 
     return settings if resumed else settings | settings_after_cloning(args_class, given["init_from"])
 
 
-def settings_after_cloning(args_class: Any, init_from: str | None) -> Mapping[str, Any]:
+def settings_after_cloning(args_class: Any, init_from: str | None) -> dict[str, Any]:
     """Empty unless that run is a clone. They override a spec, whose settings are for a start from nothing."""
     is_clone = init_from and Path(init_from, "config.json").is_file() and read_config(Path(init_from)).get("clone_for")
-    return args_class.traits.after_cloning or {} if is_clone else {}
+    return dict(args_class.traits.after_cloning or {}) if is_clone else {}
 
 
 def with_settings(args: CommonArgs, **settings: Any) -> Any:
