@@ -80,7 +80,7 @@ class CommonArgs:
     subprocess_envs: bool = False
     """step each env in a process of its own, which pays when a step takes a millisecond or more"""
     env_processes: Count | None = field(default=None, kw_only=True)
-    """share the envs of --subprocess-envs among so many processes; one for each core is fastest"""
+    """share the envs of --subprocess-envs among so many processes, such as one for each core"""
     on_divergence: Literal["stop", "terminate", "truncate"] = field(default="stop", kw_only=True)
     """when a Playground env's physics blows up: stop, or learn on, from a true ending worth 0 or from a cut"""
     spec: str | None = None
