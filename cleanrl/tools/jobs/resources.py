@@ -45,8 +45,8 @@ class Shares(NamedTuple):
 
 
 def cores_needed(job: Job) -> int:
-    env_processes = min(job.settings["num_envs"], job.settings.get("env_processes") or job.settings["num_envs"])
-    env_processes = env_processes if job.settings.get("subprocess_envs") else 1
+    envs = job.settings["num_envs"] if job.settings.get("subprocess_envs") else 1
+    env_processes = min(envs, job.settings.get("env_processes") or envs)
     return max(job.settings.get("threads") or 1, env_processes) + (job.needs.processes if job.needs else 0)
 
 
