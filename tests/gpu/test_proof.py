@@ -244,4 +244,4 @@ def test_no_script_needs_an_extra_for_its_brief_run():
     for script in shipped_scripts():
         env_id = brief_settings(script, True).get("env_id", import_script(script).Args.env_id)
         is_gymnasiums = env_id.replace("-v", "").isalnum() and "-v" in env_id
-        assert is_gymnasiums or env_id.startswith(("ALE/", "tests.envs:")), script
+        assert is_gymnasiums or env_id.startswith(("ALE/", "tests.envs:", "tests.games:")), script
