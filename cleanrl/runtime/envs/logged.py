@@ -22,6 +22,7 @@ class LoggedEpisodes(NamedTuple):
     step_count: int
     read: Callable[[], Iterable[dict[str, Any]]]  # each episode's arrays under Minari's names
     columns: Any = None  # the names of an observation's numbers, if they came from a table
+    had_masks: bool = False  # the env gave action masks, which `cleanrl record` does not store
 
 
 class GivenData(str):
@@ -60,9 +61,8 @@ def open_dataset(name: str) -> LoggedEpisodes:
             yield from storage.get_episodes(range(counts[0]))
 
     require(0 < counts[0] <= counts[1], f"The dataset {name} holds no steps.")
-    return LoggedEpisodes(
-        storage.observation_space, storage.action_space, *counts, read, metadata.get("observation_names")
-    )
+    notes = metadata.get("observation_names"), bool(metadata.get("had_action_masks"))
+    return LoggedEpisodes(storage.observation_space, storage.action_space, *counts, read, *notes)
 
 
 @contextmanager
@@ -77,8 +77,9 @@ class SpacesOnly(gym.Env):
     """Stands for the system that a dataset was logged on. An agent can be built for it, but cannot play it."""
 
     def __init__(self, args: Any) -> None:
-        self.observation_space, self.action_space, *_, columns = open_dataset(args.dataset)
-        self.metadata = {"observation_names": columns}
+        logged = open_dataset(args.dataset)
+        self.observation_space, self.action_space = logged.observation_space, logged.action_space
+        self.metadata = {"observation_names": logged.columns}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.observation_space.seed(0)

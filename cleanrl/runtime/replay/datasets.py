@@ -15,6 +15,7 @@ from cleanrl.runtime.envs.logged import LoggedEpisodes, open_dataset
 from cleanrl.runtime.envs.masks import MASK_KEY
 from cleanrl.runtime.envs.units import REWARD_BUFFERS, Units, observation_conversion, reward_conversion
 from cleanrl.runtime.errors import BadInput, notify, require
+from cleanrl.runtime.settings.stored import existing_run
 
 MEASURED_NUMBERS = 2_000_000  # of the observations, for their means and deviations
 MAX_HELD_OUT_STEPS = 5_000
@@ -107,10 +108,13 @@ def require_fit(logged: LoggedEpisodes, args: Any, envs: Any) -> None:
         isinstance(actions, spaces.Discrete | spaces.Box),
         f"{where} has the actions {actions}. A script that learns from data takes only Discrete or Box actions.",
     )
-    require(
-        MASK_KEY not in parts or not args.action_masks,
-        f"{where} has action masks, which the agent would ignore. If that does no harm, add --no-action-masks.",
-    )
+    if args.action_masks and not existing_run(vars(args).get("resume"), vars(args).get("run_dir")):
+        first_infos = next(iter(logged.read())).get("infos") or {}
+        require(
+            not (logged.had_masks or MASK_KEY in parts or MASK_KEY in first_infos),
+            f"{where} comes from an env with action masks, which the agent would ignore. If that does no harm, add "
+            "--no-action-masks.",
+        )
     require(actions == ours or has_same_bounds(actions, ours), f"{where} has the actions {actions}, and not {ours}.")
     own = getattr(envs, "own_spaces", [observations])[0]
     has_same_size = observations.is_np_flattenable and spaces.flatdim(observations) == envs.observation_space.shape[0]

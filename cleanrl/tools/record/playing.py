@@ -11,8 +11,10 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
+from cleanrl.runtime.envs.actions import choices_of
 from cleanrl.runtime.envs.families import family_of
 from cleanrl.runtime.envs.families.pettingzoo import PettingZoo
+from cleanrl.runtime.envs.masks import MaskReader
 from cleanrl.runtime.envs.wrappers import raw_score
 from cleanrl.runtime.errors import NonFinite, require
 from cleanrl.tools.record.writing import Trajectory
@@ -25,6 +27,7 @@ class Tape:
         self.observation_space, self.action_space = observation_space, action_space
         self.finished: deque[Trajectory] = deque()
         self.steps, self.max_steps = 0, math.inf
+        self.had_masks = False
         self.observations: list[Any] = []
         self.actions: list[Any] = []
         self.rewards: list[float] = []
@@ -57,10 +60,12 @@ class Recorder(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.tape = Tape(env.observation_space, env.action_space)
+        self.mask_reader = MaskReader(env) if choices_of(env.action_space) else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         obs, info = self.env.reset(seed=seed, options=options)
         self.tape.begin(obs)
+        self.tape.had_masks |= bool(self.mask_reader and self.mask_reader.given(obs, info) is not None)
         return obs, info
 
     def step(self, action: Any) -> Any:

@@ -50,6 +50,7 @@ def recording(options: Namespace) -> Iterator[Recording]:
     require_logged_returns(folder, whole[-COMPARED_EPISODES:])
     low, high = (torch.tensor(bound[:width]).float().numpy() for bound in (seen[0].low, seen[0].high))
     metadata = {"algorithm_name": f"replay of {config['script']}", "env_id": settings["env_id"]}
+    metadata["had_action_masks"] = mask_size_of(seen[0]) > 0
     yield Recording(gym.spaces.Box(low, high), own[1], episodes, metadata)
 
 

@@ -48,6 +48,7 @@ def recording(options: Namespace) -> Iterator[Recording]:
             space.seed(derive_seed(seed, "noise"))
             obs, _ = env.reset(seed=next(episode_seeds))
             metadata = {"algorithm_name": options.rule, "env_id": env_id, "noise": options.noise}
+            metadata["had_action_masks"] = env.tape.had_masks
             yield Recording(env.observation_space, space, played(env.tape, take_step, options), metadata)
 
 

@@ -42,5 +42,5 @@ def recording(options: Namespace) -> Iterator[Recording]:
         except NeedsSingleEnv as error:
             raise BadInput(f"{env_id} steps all its envs at once, and only a single env can be recorded.") from error
         (tape,) = envs.get_attr("tape")
-        metadata = {"algorithm_name": run.config["script"], "env_id": env_id}
+        metadata = {"algorithm_name": run.config["script"], "env_id": env_id, "had_action_masks": tape.had_masks}
         yield Recording(tape.observation_space, tape.action_space, played(tape, take_step, options), metadata)

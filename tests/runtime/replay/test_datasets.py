@@ -140,3 +140,13 @@ def test_a_resumed_run_follows_its_dataset_to_a_new_place_and_refuses_another():
     with pytest.raises(BadInput, match="not the one that this run has learned from"):
         train_with("bc", "--resume", folder)
     train_with("bc", "--resume", folder, "--dataset", "moved")
+
+
+def test_masks_among_the_infos_refuse_a_new_run_but_not_a_stored_one():
+    loaded(TWO)
+    folder = crash_tiny("bc", 70, dataset="data", env_id="no-env", total_timesteps=72)
+    with h5py.File("data/data/main_data.hdf5", "a") as file:
+        file["episode_0/infos/action_mask"] = np.ones((3, 2), np.int8)
+    with pytest.raises(BadInput, match="action masks"):
+        loaded()
+    assert (train_with("bc", "--run-dir", folder) / "model.safetensors").exists()

@@ -5,6 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from cleanrl.runtime import BadInput
 from cleanrl.tools.loading import load_agent
 from tests.support import train_tiny
 
@@ -35,6 +36,15 @@ def test_a_rule_gives_exactly_the_steps_asked_for(record):
     for episode in dataset:
         assert episode.actions.tolist() == [int(obs[2] + obs[3] > 0) for obs in episode.observations[:-1]]
         assert episode.truncations[-1] and not episode.terminations.any()
+
+
+@pytest.mark.parametrize("source", ["rule", "run"])
+def test_data_from_an_env_with_masks_trains_only_if_they_may_be_ignored(record, source):
+    player = "my_rules:rest --env-id Taxi-v4" if source == "rule" else train_tiny("ppo", env_id="Taxi-v4")
+    record(f"{source} {player} --steps 20")
+    with pytest.raises(BadInput, match="action masks"):
+        train_tiny("bc", dataset="made-v0", env_id="no-env")
+    assert (train_tiny("bc", dataset="made-v0", env_id="no-env", action_masks=False) / "model.safetensors").exists()
 
 
 def test_a_fall_is_a_termination_and_the_seed_decides(record):

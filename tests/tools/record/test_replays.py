@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from cleanrl.runtime import BadInput
 from cleanrl.runtime.tensorfiles import load_tensors, save_tensors
 from tests.support import episodes_of, train_tiny
 
@@ -41,6 +42,8 @@ def test_a_mask_is_left_out(record):
     dataset = record(f"replay {train_tiny('ddqn_per', env_id='Taxi-v4', **SHORT)}")
     assert dataset.observation_space.shape == (500,)
     assert dataset[0].observations.sum(1).tolist() == [1] * 61
+    with pytest.raises(BadInput, match="action masks"):
+        train_tiny("bc", dataset="made-v0", env_id="no-env")
 
 
 @pytest.mark.parametrize(
