@@ -60,6 +60,8 @@ class Args(CommonArgs):
     """envs stepped side by side"""
     num_steps: Count = 128
     """steps of each env in one rollout"""
+    channels: Shaping[Annotated[int, up_to(1024)]] = 32
+    """planes in the first convolution; the other two have twice as many"""
     hidden_size: Shaping[Width] = 512
     """width of the layer after the convolutions"""
     learning_rate: Positive = 2.5e-4
@@ -146,18 +148,18 @@ def orthogonal(layer: nn.Module, gain: float = math.sqrt(2)) -> nn.Module:
     return layer
 
 
-def nature_cnn(frames: int, screen_size: int, features: int) -> nn.Sequential:
+def nature_cnn(frames: int, screen_size: int, features: int, channels: int = 32) -> nn.Sequential:
     require(screen_size >= 36, "--screen-size must be at least 36 for the three convolutions.")
     side = ((screen_size - 8) // 4 - 3) // 2 - 1  # of the last feature map: 7 for 84
     return nn.Sequential(
-        orthogonal(nn.Conv2d(frames, 32, kernel_size=8, stride=4)),
+        orthogonal(nn.Conv2d(frames, channels, kernel_size=8, stride=4)),
         nn.ReLU(),
-        orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2)),
+        orthogonal(nn.Conv2d(channels, 2 * channels, kernel_size=4, stride=2)),
         nn.ReLU(),
-        orthogonal(nn.Conv2d(64, 64, kernel_size=3)),
+        orthogonal(nn.Conv2d(2 * channels, 2 * channels, kernel_size=3)),
         nn.ReLU(),
         nn.Flatten(),
-        orthogonal(nn.Linear(64 * side * side, features)),
+        orthogonal(nn.Linear(2 * channels * side * side, features)),
         nn.ReLU(),
     )
 
@@ -191,7 +193,7 @@ class Agent(nn.Module):
         self.norm_obs = args.norm_obs
         self.obs_moments = RunningMoments(observation_space.shape)
         # The convolutions are nearly all of the work, so the actor and the critic share them.
-        self.torso = nature_cnn(observation_space.shape[0], observation_space.shape[1], args.hidden_size)
+        self.torso = nature_cnn(observation_space.shape[0], observation_space.shape[1], args.hidden_size, args.channels)
         # Small output weights make the first policy nearly uniform.
         self.actor = orthogonal(nn.Linear(args.hidden_size, int(action_space.n)), gain=0.01)
         self.critic = orthogonal(nn.Linear(args.hidden_size, 1), gain=1.0)

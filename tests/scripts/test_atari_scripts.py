@@ -23,6 +23,24 @@ def test_every_script_takes_a_protocol_and_refuses_frames_too_small_for_it(scrip
         train_tiny(script, env_id="tests.envs:ThreeLives-v0", screen_size=35)
 
 
+@pytest.mark.parametrize("name", ["a2c_atari", "ppo_atari", "ppo_atari_lstm", "ppo_atari_multigpu", "ppo_rnd_atari"])
+@pytest.mark.parametrize(("flags", "planes"), [([], [32, 64, 64]), (["--channels", "16"], [16, 32, 32])])
+def test_channels_set_the_width_of_the_convolutions(name, flags, planes):
+    script = import_script(name)
+    agent = script.Agent(FRAMES, Discrete(3), parse(script.Args, flags))
+    assert [layer.out_channels for layer in agent.modules() if isinstance(layer, torch.nn.Conv2d)] == planes
+    assert agent.act(torch.zeros(2, *FRAMES.shape, dtype=torch.uint8))[0].shape == (2,)
+
+
+def test_the_laptop_spec_is_the_same_for_every_game():
+    pong, breakout = (
+        vars(parse(import_script("ppo_atari").Args, ["--spec", "laptop", "--env-id", f"ALE/{game}-v5"]))
+        for game in ("Pong", "Breakout")
+    )
+    assert {name for name in pong if pong[name] != breakout[name]} == {"env_id"}
+    assert pong["screen_size"] < 84 and pong["sticky_action_probability"] == 0.25
+
+
 @pytest.mark.parametrize("script", ["dqn_atari", "c51_atari", "rainbow_atari", "sac_atari", "crossq_atari"])
 def test_replay_holds_signs_and_lost_lives_and_the_log_holds_whole_games(script):
     folder = train_tiny(script, env_id="tests.envs:ThreeLives-v0", total_timesteps=96)

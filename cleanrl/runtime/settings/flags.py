@@ -84,7 +84,7 @@ class CommonArgs:
     on_divergence: Literal["stop", "terminate", "truncate"] = field(default="stop", kw_only=True)
     """when a Playground env's physics blows up: stop, or learn on, from a true ending worth 0 or from a cut"""
     spec: str | None = None
-    """a TOML file of flag values, or tuned or paper for ours; the command line overrides it"""
+    """a TOML file of flag values, or tuned, paper or laptop for ours; the command line overrides it"""
     allow_import: tuple[str, ...] = field(default=(), kw_only=True)
     """modules that you trust, which a spec or somebody else's run may then name for its env or wrappers"""
 

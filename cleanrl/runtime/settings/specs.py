@@ -11,7 +11,7 @@ from cleanrl.runtime.settings.env_flags import registered_id
 from cleanrl.runtime.settings.source import shipped_script
 
 MAX_SPEC_BYTES = 1_000_000
-SPEC_SETS = {"tuned": "", "paper": "paper"}  # and their folders in benchmark/specs
+SPEC_SETS = {"tuned": "", "paper": "paper", "laptop": "laptop"}  # and their folders in benchmark/specs
 COMMAND_LINE_FLAGS = ("spec", "resume", "run_dir", "allow_import", "public")
 
 
