@@ -108,7 +108,9 @@ class Rebuild:
         require(name in names, f"After speed, write one of: {' '.join(names)}")
         if name == "bf16":  # another processor's, so it is kept apart
             return TABLES["steady"][1](read_trials(self.speed_file.with_stem("measured-bf16")))
-        trials = read_trials(self.speed_file)
+        trials = read_trials(
+            self.speed_file.with_stem("measured-compiling") if name == "compiling" else self.speed_file
+        )
         if name != "chart":
             return TABLES[name][1](trials)
         digest = hashlib.sha256(str(trials).encode()).hexdigest()

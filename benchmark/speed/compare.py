@@ -19,7 +19,7 @@ from benchmark.speed.works import WORKS
 from cleanrl.runtime.errors import exit_on_failure, notify, require
 from cleanrl.runtime.run.record import hardware_summary
 
-SIDES = ("sb3", "sbx", "ours", "ours-fp32", "simulator")
+SIDES = ("sb3", "sbx", "ours", "ours-fp32", "ours-eager", "simulator")
 
 
 @dataclass
@@ -65,7 +65,9 @@ class Comparison:
             known = [*self.trials, *(trial | process.facts for trial, process in self.launched)]
             ours = matching(known, work=work, side="ours", device=device)
             return any(trial["resolved"]["precision"] == "bf16" for trial in ours)
-        return (device, cores) == ("cpu", 1) if side == "simulator" else side in ("ours", *WORKS[work].peers)
+        if side in ("ours-eager", "simulator"):
+            return (device, cores) == ("cpu", 1)
+        return side in ("ours", *WORKS[work].peers)
 
     def command(self, work: str, side: str, device: str, repeat: int) -> list[object]:
         python = self.options.peer_python if side.startswith("sb") else sys.executable
@@ -76,7 +78,8 @@ class Comparison:
         elif side == "simulator":
             arguments = ["benchmark.speed.simulator", work, seconds / 4]
         elif side.startswith("ours"):
-            arguments = ["benchmark.speed.ours", work, seconds, device, "auto" if side == "ours" else "fp32"]
+            arguments = ["benchmark.speed.ours", work, seconds, device, "fp32" if side == "ours-fp32" else "auto"]
+            arguments += ["off" if side == "ours-eager" else "auto"]
         else:
             arguments = ["benchmark.speed.sb3", work, seconds, device, side]
         return [python, "-m", *arguments]

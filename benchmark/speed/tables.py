@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from benchmark.speed.processes import Trial, matching
 from benchmark.speed.races import RACES
 from benchmark.speed.works import WORKS
+from cleanrl.runtime.compute.speed import updates_that_repay_compiling
 from cleanrl.tools.report.output.figures import COLOURS
 
 NAMES = {"sb3": "Stable-Baselines3", "sbx": "SBX", "ours": "onefile-rl"}
@@ -81,6 +82,25 @@ def cores_table(trials: Sequence[Trial]) -> str:
     return markdown(["Work", *NAMES.values(), "Ratio", "Our gain over one core"], rows)
 
 
+def whole_seconds(trial: Trial, steps: float) -> float:
+    """From the launch, if the process had gone on at its steady rate."""
+    return trial["seconds"] + (steps - WORKS[trial["work"]].steps) / trial["figure"]
+
+
+def compiling_table(trials: Sequence[Trial]) -> str:
+    """`auto` is furthest from the better choice at the budget where it changes its own."""
+    rows = []
+    for work in WORKS:
+        cold, eager = (matching(trials, work=work, side=side, cache="cold") for side in ("ours", "ours-eager"))
+        if cold and eager:
+            pair = cold[0], eager[0]
+            steps = updates_that_repay_compiling(cold[0]["parameters"]) / cold[0]["resolved"]["updates_per_step"]
+            cost, waits = whole_seconds(pair[0], 0) - whole_seconds(pair[1], 0), [whole_seconds(t, steps) for t in pair]
+            gain, loss = pair[0]["figure"] / pair[1]["figure"], max(waits) / min(waits) - 1
+            rows.append([work, f"{cost:.0f} s", f"{gain:.2f}×", number(float(f"{steps:.2g}")), f"{loss:.0%}"])
+    return markdown(["Work", "Cost", "Gain", "`auto` compiles from step", "Worst loss"], rows)
+
+
 def race_cell(trials: Sequence[Trial]) -> str:
     """A run that used up its budget counts as slower than any that solved the env."""
     ends = sorted((not trial["solved"], trial.get("processor_seconds", trial["seconds"])) for trial in trials)
@@ -100,6 +120,7 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Trial]], str]]] = {
     "steady": ("Steps/s on one core", lambda trials: steady_table(matching(trials, **ONE_CORE))),
     "process": ("From launch, with a cold / warm compile cache, and peak memory", process_table),
     "cores": ("Steps/s on two cores", cores_table),
+    "compiling": ("Compiling from a cold cache", lambda trials: compiling_table(matching(trials, **ONE_CORE))),
     "gpu": ("Steps/s on a GPU", lambda trials: steady_table(matching(trials, device="cuda"))),
     "races": ("Seconds of processor time from launch until the env is solved, for each seed", race_table),
 }

@@ -112,6 +112,14 @@ def test_ratios_are_of_medians_over_the_faster_peer_and_an_unsolved_race_comes_l
     assert tables.race_cell(runs) == "7, 9, > 5"
 
 
+def test_the_loss_of_auto_is_taken_where_it_begins_to_compile(monkeypatch):
+    """At step 20,000, compiling takes 22 + 10,000 / 5,000 seconds, and eager mode 8 + 10,000 / 1,000."""
+    monkeypatch.setattr(tables, "updates_that_repay_compiling", lambda parameters: 2_000)
+    both = {"work": "dqn-cartpole", "cache": "cold", "parameters": 1, "resolved": {"updates_per_step": 0.1}}
+    sides = [{"side": "ours", "seconds": 22, "figure": 5_000}, {"side": "ours-eager", "seconds": 8, "figure": 1_000}]
+    assert tables.compiling_table([both | side for side in sides]).endswith("| 22 s | 5.00× | 20,000 | 33% |")
+
+
 def test_the_shell_script_works_from_any_folder(monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     assert "--repeats" in run_process(["bash", ROOT / "benchmark/speed.sh", "--help"]).stdout

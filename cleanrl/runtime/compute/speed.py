@@ -28,11 +28,12 @@ from cleanrl.runtime.settings.flags import CommonArgs
 LARGE_NETWORK = 1_000_000  # parameters; below this a second thread costs more in waiting than it saves
 MAX_AUTO_THREADS = 8
 WIDE_LAYER = 256 * 256  # weights; below this, bf16 and oneDNN cost more for each call than they save
-# What compiling costs from a cold cache, and what it saves, in seconds on one CPU core.
-COMPILE_COST = 60.0
-SAVED_PER_UPDATE = 1e-3
-SAVED_PER_UPDATE_AND_PARAMETER = 2e-8
-# On a GPU the time goes into launching kernels. These two are estimates, and have not been measured.
+# What compiling costs from a cold cache, and what it saves, in seconds on one CPU core. See docs/performance.md.
+COMPILE_COST = 20.0
+SAVED_PER_UPDATE = 1.2e-3
+SAVED_PER_UPDATE_AND_PARAMETER = 5e-9
+# On a GPU the time goes into launching kernels. These three are estimates, and have not been measured.
+GPU_COMPILE_COST = 60.0
 SAVED_PER_GRAPHED_UPDATE = 3e-4  # what compiling still saves once a CUDA graph launches them
 WIDE_GPU_LAYER = 1024 * 1024  # TF32 is nearly as fast as bf16 below this, and needs no kernels to convert
 
@@ -115,7 +116,7 @@ def speed_settings(
     accelerated: list[nn.Module] | None = None,
 ) -> dict[str, Any]:
     """The threads, precision, compilation and graphs to use. What a resumed run has `decided` already stands."""
-    parameters = sum(weights.numel() for net in networks for weights in net.parameters() if weights.requires_grad)
+    parameters = parameter_count(networks)
     widest = widest_layer(networks if accelerated is None else accelerated)
     names = ("threads", "precision", "compile", "cuda_graphs")
     given = {name: getattr(args, name) for name in names if getattr(args, name) not in (None, "auto")} | decided
@@ -133,17 +134,24 @@ def speed_settings(
     return settings
 
 
+def parameter_count(networks: list[nn.Module]) -> int:
+    return sum(weights.numel() for net in networks for weights in net.parameters() if weights.requires_grad)
+
+
 def widest_layer(networks: list[nn.Module]) -> int:
     return max((layer.weight.numel() for network in networks for layer in hidden_layers(network)), default=0)
 
 
+def updates_that_repay_compiling(parameters: int) -> float:
+    return COMPILE_COST / (SAVED_PER_UPDATE + SAVED_PER_UPDATE_AND_PARAMETER * parameters)
+
+
 def cpu_settings(updates: float, parameters: int, suits_bf16: bool, busy_cores: int) -> dict[str, Any]:
-    compiling_pays = updates * (SAVED_PER_UPDATE + SAVED_PER_UPDATE_AND_PARAMETER * parameters) > COMPILE_COST
     threads = min(max(1, available_cores() - busy_cores), MAX_AUTO_THREADS)
     return {
         "threads": threads if parameters >= LARGE_NETWORK else 1,
         "precision": "bf16" if suits_bf16 else "fp32",
-        "compile": "on" if compiling_pays else "off",
+        "compile": "on" if updates > updates_that_repay_compiling(parameters) else "off",
     }
 
 
@@ -153,7 +161,7 @@ def gpu_settings(given: dict[str, Any], updates: float, widest: int, has_tensor_
     graphs = given.get("cuda_graphs", "off" if is_shared else "on")
     require(not (is_shared and graphs == "on"), "--cuda-graphs on does not work with several processes. Use auto.")
     saved = SAVED_PER_GRAPHED_UPDATE if graphs == "on" else SAVED_PER_UPDATE
-    compiles = given.get("compile", "on" if updates * saved > COMPILE_COST else "off")
+    compiles = given.get("compile", "on" if updates * saved > GPU_COMPILE_COST else "off")
     precision = "bf16" if compiles == "on" and widest >= WIDE_GPU_LAYER else "tf32"
     precision = precision if has_tensor_cores and not script_asks_for_fp32() else "fp32"
     return {"threads": 1, "precision": precision, "compile": compiles, "cuda_graphs": graphs} | given

@@ -205,7 +205,7 @@ def decide(updates, network, decided=None, **flags):
 
 def test_auto_compiles_only_when_the_run_repays_it():
     small, large = relu_network(4, 64, 2), relu_network(4, 1024, 2)
-    assert [decide(updates, small)["compile"] for updates in (5_000, 100_000)] == ["off", "on"]
+    assert [decide(updates, small)["compile"] for updates in (12_000, 20_000)] == ["off", "on"]
     assert decide(5_000, large)["compile"] == "on"
     assert decide(100_000, small, compile="off")["compile"] == "off"
     assert decide(100_000, small, {"compile": "off"})["compile"] == "off"
