@@ -30,7 +30,7 @@ def time_script(name: str, seconds: float, device: str = "cpu", precision: str =
         common = {"env_id": work.env_id, "num_envs": work.num_envs, "total_timesteps": BUDGET, "compile": compile}
         if work.env_id == SLOW_ENV and (cores := len(os.sched_getaffinity(0))) > 1:
             common |= {"subprocess_envs": True, "env_processes": cores}
-        script.train(script.Args(runs_dir=runs_dir, device=device, precision=precision, **common, **work.settings))
+        script.train(script.Args(runs_dir=runs_dir, device=device, precision=precision, **(common | work.settings)))
 
 
 if __name__ == "__main__":
