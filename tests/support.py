@@ -101,6 +101,8 @@ def as_flags(settings):
 def tiny_flags(script, **settings):
     """The command line of a tiny run. `script` is a shipped script's name, or a path."""
     known = {field.name for field in dataclasses.fields(import_script(script).Args)}
+    if hasattr(import_script(script), "nature_cnn"):
+        known.discard("channels")  # with so few, every feature may be 0, and a test would then prove nothing
     defaults = {name: value for name, value in TINY.items() if name in known}
     settings = defaults | ({} if "env_id" in settings else tiny_env(script)) | settings
     if "dataset" in known - settings.keys():

@@ -75,8 +75,7 @@ def test_evaluation_carries_the_state_through_a_game_and_no_further():
 
 
 def test_new_games_on_resume_start_from_an_empty_state(monkeypatch):
-    crashed = crash_tiny("ppo_atari_lstm", 100, channels=32)  # fewer may leave every feature at 0
-    start, _states = Run.start, []  # a run ignores names with _
+    crashed, start, _states = crash_tiny("ppo_atari_lstm", 100), Run.start, []  # a run ignores names with _
     assert checkpoint_of(crashed)["parts"]["memory"]["state"].any()
 
     def recording_start(run, agent, **parts):

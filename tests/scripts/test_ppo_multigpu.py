@@ -86,7 +86,7 @@ def test_two_ranks_share_one_run_one_set_of_weights_and_the_gradient_of_the_join
     (weights, first_share, gradient), (_, second_share, other_gradient) = (torch.load(f"first-{n}.pt") for n in (0, 1))
     assert not torch.equal(first_share[0], second_share[0])
     joined = ppo_atari.Batch(*map(torch.cat, zip(first_share, second_share, strict=True)))
-    args = ppo_atari.Args(env_id="tests.envs:Catch-v0", screen_size=36, channels=4, hidden_size=32)
+    args = ppo_atari.Args(env_id="tests.envs:Catch-v0", screen_size=36, hidden_size=32)
     env = ppo_atari.make_env(args)
     agent = ppo_atari.Agent(env.observation_space, env.action_space, args)
     agent.load_state_dict(weights)
