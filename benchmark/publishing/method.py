@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from cleanrl.tools.report.output.facts import (
+    CUSTOM_PROTOCOL,
     EVALUATION,
     PRECISION,
     SEED_LIST,
+    custom_protocol_text,
     evaluation_caption,
     evaluation_estimate,
     folded,
@@ -22,7 +24,7 @@ from cleanrl.tools.report.statistics.groups import Group
 SPECS_TRIED = Column("specs_tried", "Specs tried")
 LOST_SEEDS = "lost_seeds"
 DIFFERS = Column("differs", "Replay")
-METHOD = SEED_LIST, PRECISION, SPECS_TRIED, DIFFERS
+METHOD = CUSTOM_PROTOCOL, SEED_LIST, PRECISION, SPECS_TRIED, DIFFERS
 EVALUATION_MEAN = EVALUATION._replace(heading="Evaluation", show=number_text)
 NAMES = ("env", "script", "group")  # a table of one row keeps these
 
@@ -44,7 +46,7 @@ def with_method(table: Table, behind_rows: Sequence[Sequence[Group]]) -> Table:
         runs = [run for group in groups for run in group.runs]
         counts = ranges_text(run.config[SPECS_TRIED.key] for run in runs)
         differs = "no longer matches" if any(run.config[DIFFERS.key] for run in runs) else None
-        cells.append((seeds_cell(runs), precision_text(runs), counts or None, differs))
+        cells.append((custom_protocol_text(runs), seeds_cell(runs), precision_text(runs), counts or None, differs))
     keys = ["steps", "updates_per_step", EVALUATION.key, *(column.key for column in METHOD)]
     table = folded(with_columns(table, METHOD, cells), [*keys, *NAMES] if len(table.rows) > 1 else keys)
     if any(column.key == EVALUATION.key for column in table.columns):

@@ -177,7 +177,7 @@ def comparison_table(groups: Sequence[Group]) -> Table:
     """Only the rows that were run, with SLM-Lab's measure on both sides where the source is SLM-Lab."""
     table = published_table(groups, LAST_100)
     keys = [column.key for column in table.columns]
-    hidden = ("algorithm", "seeds", "flags")
+    hidden = ("algorithm", "seeds", "flags", "custom_protocol")
     columns = [column._replace(heading=None) if column.key in hidden else column for column in table.columns]
     rows = [row for row in table.rows if row[keys.index("status")] != "not run"]
     require(rows, "None of these results has a published score or a target.")

@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from cleanrl.runtime.settings.protocols import ATARI_PROTOCOLS, presses_fire
 from cleanrl.tools.report.output.formats import Column, Table, estimate_text
 from cleanrl.tools.report.runs import LoggedRun
 from cleanrl.tools.report.statistics.estimates import Estimate, mean_estimate
 from cleanrl.tools.report.statistics.groups import Group
 
 PRECISION, SEED_LIST = Column("precision", "Precision"), Column("seed_list", "Seed numbers")
+CUSTOM_PROTOCOL = Column("custom_protocol", "Non-standard protocol")
 EVALUATION = Column("evaluation", "Evaluation [95%]", estimate_text)
 
 
@@ -30,6 +32,23 @@ def seeds_text(runs: Iterable[LoggedRun]) -> str | None:
 def precision_text(runs: Iterable[LoggedRun]) -> str | None:
     """What `auto` became. Another library's logs do not say."""
     return ", ".join(sorted({str(run.resolved["precision"]) for run in runs if "precision" in run.resolved})) or None
+
+
+def custom_protocol_text(runs: Iterable[LoggedRun]) -> str | None:
+    """For Atari's rules that are no preset's: the nearest preset, and the flags that depart from it."""
+    texts = set()
+    for rules in (run.resolved.get("protocol", {}) for run in runs):
+        if rules.get("name") == "custom":
+            departures = {
+                name: [
+                    f"{part}={rules.get(part)}" for part, usual in preset._asdict().items() if rules.get(part) != usual
+                ]
+                for name, preset in ATARI_PROTOCOLS.items()
+                if presses_fire(name) == rules.get("presses_fire", False)
+            }
+            nearest = min(departures, key=lambda name: len(departures[name]))
+            texts.add(f"{nearest} with {', '.join(departures[nearest])}")
+    return "; ".join(sorted(texts)) or None
 
 
 def evaluation_estimate(group: Group) -> Estimate | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from cleanrl.tools.report.output.facts import CUSTOM_PROTOCOL, custom_protocol_text, folded
 from cleanrl.tools.report.output.formats import Column, Table, number_text, short_text
 from cleanrl.tools.report.output.tables import ENV, FLAGS, GROUP, SEEDS, STEPS, mean_steps
 from cleanrl.tools.report.reference import SLM_LAB, Published, family_of, published_scores
@@ -70,8 +71,9 @@ def published_table(groups: Sequence[Group], score: str) -> Table:
             average = float(group.scores(MOVING_AVERAGE).mean()) if has_average else None
             ours = (group.label, float(group.scores(score).mean()), average, len(group.runs), mean_steps(group))
         theirs = (row.score, row.steps, row.source, row.measure, row.note) if row else (None,) * 5
-        rows.append((env, algorithm, *ours, *theirs, target, status, group.flags if group else ""))
-    return Table(
+        warnings = (group.flags, custom_protocol_text(group.runs)) if group else ("", None)
+        rows.append((env, algorithm, *ours, *theirs, target, status, *warnings))
+    table = Table(
         "published",
         "Published scores",
         f"The target is SLM-Lab's pass mark where it sets one, and else the published score. {STATUSES} "
@@ -82,10 +84,11 @@ def published_table(groups: Sequence[Group], score: str) -> Table:
             *(SEEDS, STEPS, Column("published", "Published", number_text)),
             *(Column("published_steps", "Its budget", number_text), Column("source", "Source")),
             *(Column("measure", "Its measure"), Column("note"), Column("target", "Target", short_text)),
-            *(Column("status", "Status"), FLAGS),
+            *(Column("status", "Status"), FLAGS, CUSTOM_PROTOCOL),
         ],
         rows,
     )
+    return folded(table, [CUSTOM_PROTOCOL.key])
 
 
 def progress_table(groups: Sequence[Group], score: str) -> Table:

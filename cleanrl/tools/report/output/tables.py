@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from cleanrl.tools.metric import EPISODE_TAG, TRAINING_RETURN
 from cleanrl.tools.report.output.facts import (
+    CUSTOM_PROTOCOL,
     EVALUATION,
     PRECISION,
     SEED_LIST,
+    custom_protocol_text,
     evaluation_caption,
     evaluation_estimate,
     folded,
@@ -59,8 +61,9 @@ def score_table(groups: Sequence[Group], score: str) -> Table:
         [ENV, GROUP, Column("score", "Score [95%]", estimate_text), SEEDS, STEPS, UPDATES, WALL_TIME, FLAGS],
         [(group.env, group.label, mean_estimate(group.scores(score)), *costs(group), group.flags) for group in groups],
     )
-    facts = [EVALUATION, SEED_LIST, PRECISION]
-    cells = [(evaluation_estimate(group), seeds_text(group.runs), precision_text(group.runs)) for group in groups]
+    facts = [EVALUATION, SEED_LIST, PRECISION, CUSTOM_PROTOCOL]
+    texts = seeds_text, precision_text, custom_protocol_text
+    cells = [(evaluation_estimate(group), *(text(group.runs) for text in texts)) for group in groups]
     table = folded(with_columns(table, facts, cells), [column.key for column in facts])
     return with_caption(table, evaluation_caption(groups))
 
