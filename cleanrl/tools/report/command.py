@@ -14,7 +14,7 @@ from cleanrl.tools.metric import EPISODE_TAG, MAX_WINDOW, TRAINING_RETURN, chose
 from cleanrl.tools.report.output.across_envs import aggregate_table, find_suites, improvement_table, profile_panels
 from cleanrl.tools.report.output.atari_5 import atari_5_table
 from cleanrl.tools.report.output.curves import curve_panels, plotted_data, steps_label
-from cleanrl.tools.report.output.facts import with_caption
+from cleanrl.tools.report.output.facts import custom_protocol_caption, with_caption
 from cleanrl.tools.report.output.figures import MAX_LINES, Layout, Panel, interval_figure, line_figure, styled
 from cleanrl.tools.report.output.folder import Report, require_usable_folder
 from cleanrl.tools.report.output.formats import as_terminal
@@ -121,8 +121,8 @@ def add_across_envs(
     suites, notes = find_suites(groups, labels, options.score)
     if not suites:
         return
-    table = aggregate_table(suites)
-    report.add_table(table)
+    table, protocols = aggregate_table(suites), custom_protocol_caption(groups)
+    report.add_table(with_caption(table, protocols))
     report.add_notes(notes)
     estimates: dict[str, dict[str, Estimate]] = {}
     for suite, label, estimate, *_ in table.rows:
@@ -132,7 +132,7 @@ def add_across_envs(
     figure = line_figure(panels, labels, "Normalised score τ", "Fraction of runs above τ", options.layout)
     report.add_figure("profiles", figure, "With stratified bootstrap 95% bands.", "Performance profiles")
     report.add_data(plotted_data("profiles", panels, ("suite", "threshold", "fraction")))
-    report.add_table(improvement_table(suites, [group.label for group in baselines]))
+    report.add_table(with_caption(improvement_table(suites, [group.label for group in baselines]), protocols))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -166,9 +166,11 @@ def main(argv: Sequence[str]) -> None:
             run.flag("averaged", f"its source holds only means of 100 episodes, so {flag} does not apply")
 
     report, audit = Report(), audit_table(runs, skipped, shown)
-    headline = [score_table(groups, score), *([difference_table(groups, baselines, score)] if baselines else [])]
+    headline, protocols = [score_table(groups, score)], custom_protocol_caption(shown)
+    if baselines:
+        headline.append(with_caption(difference_table(groups, baselines, score), protocols))
     headline.append(atari_5_table(groups, score))
-    for table in (*headline, paper_table(shown, labels, score)):
+    for table in (*headline, with_caption(paper_table(shown, labels, score), protocols)):
         report.add_table(with_caption(table, at_steps))
     report.add_table(audit, if_empty="No run is flagged.")
     report.add_data(run_table(runs, shown, score))
@@ -177,7 +179,7 @@ def main(argv: Sequence[str]) -> None:
         add_across_envs(report, groups, labels, baselines, options)
     if options.metric == TRAINING_RETURN:
         report.add_table(published_table(groups, score))
-        report.add_table(progress_table(groups, score))
+        report.add_table(with_caption(progress_table(groups, score), protocols))
     report.write(folder)  # before any output, whose reader may leave
     announce(audit)
 

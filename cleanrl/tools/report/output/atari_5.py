@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cleanrl.tools.report.output.across_envs import is_human_normalised, scale_of
+from cleanrl.tools.report.output.facts import custom_protocol_text
 from cleanrl.tools.report.output.formats import Column, Table, estimate_text
 from cleanrl.tools.report.output.tables import FLAGS, GROUP, mean_steps
 from cleanrl.tools.report.reference import atari_game, reference_rows
@@ -58,7 +59,7 @@ def atari_5_table(groups: Sequence[Group], score: str) -> Table:
         games, runs = [str(atari_game(group.env)) for group in method], [run for one in method for run in one.runs]
         scores = {game: group.scores(score) for game, group in zip(games, method, strict=True)}
         estimate = None if (note := why_no_estimate(games)) else atari_5_estimate(scores)
-        protocol = runs[0].resolved.get("protocol", {}).get("name", "not recorded")
+        protocol = custom_protocol_text(runs) or runs[0].resolved.get("protocol", {}).get("name", "not recorded")
         steps = " to ".join(f"{n:,}" for n in sorted({min(map(mean_steps, method)), max(map(mean_steps, method))}))
         rows.append((method[0].label, estimate, str(protocol), steps, note, flags_of(runs)))
     columns = [GROUP, Column("atari_5", "Atari-5, % of human [95%]", estimate_text), Column("protocol", "Protocol")]

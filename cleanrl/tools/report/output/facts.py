@@ -7,9 +7,9 @@ import numpy as np
 
 from cleanrl.runtime.settings.protocols import ATARI_PROTOCOLS, presses_fire
 from cleanrl.tools.report.output.formats import Column, Table, estimate_text
-from cleanrl.tools.report.runs import LoggedRun
+from cleanrl.tools.report.runs import LoggedRun, partition
 from cleanrl.tools.report.statistics.estimates import Estimate, mean_estimate
-from cleanrl.tools.report.statistics.groups import Group
+from cleanrl.tools.report.statistics.groups import Group, shortened
 
 PRECISION, SEED_LIST = Column("precision", "Precision"), Column("seed_list", "Seed numbers")
 CUSTOM_PROTOCOL = Column("custom_protocol", "Non-standard protocol")
@@ -49,6 +49,17 @@ def custom_protocol_text(runs: Iterable[LoggedRun]) -> str | None:
             nearest = min(departures, key=lambda name: len(departures[name]))
             texts.add(f"{nearest} with {', '.join(departures[nearest])}")
     return "; ".join(sorted(texts)) or None
+
+
+def custom_protocol_caption(groups: Sequence[Group]) -> str:
+    """For a table that has no column to say it in."""
+    sentences = []
+    for sharing in partition(groups, lambda group: custom_protocol_text(group.runs)):
+        if text := custom_protocol_text(sharing[0].runs):
+            names = shortened([f"{group.label} on {group.env}" for group in sharing], 12)
+            whose = "" if len(sharing) == len(groups) else f" for {names}"
+            sentences.append(f"{CUSTOM_PROTOCOL.heading}{whose}: {text}.")
+    return " ".join(sentences)
 
 
 def evaluation_estimate(group: Group) -> Estimate | None:
