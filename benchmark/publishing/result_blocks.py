@@ -174,13 +174,13 @@ def results_table(groups: Sequence[Group]) -> Table:
 
 
 def comparison_table(groups: Sequence[Group]) -> Table:
-    """Only the rows that were run, with SLM-Lab's measure on both sides where the source is SLM-Lab."""
+    """Only the rows that were run. There is no status, since the two sides' measures and budgets may differ."""
     table = published_table(groups, LAST_100)
     keys = [column.key for column in table.columns]
-    hidden = ("algorithm", "seeds", "flags", "custom_protocol")
+    hidden = ("algorithm", "seeds", "target", "status", "flags", "custom_protocol")
     columns = [column._replace(heading=None) if column.key in hidden else column for column in table.columns]
-    rows = [row for row in table.rows if row[keys.index("status")] != "not run"]
-    require(rows, "None of these results has a published score or a target.")
+    rows = [row for row in table.rows if row[keys.index("group")] and row[keys.index("source")]]
+    require(rows, "None of these results has a published score.")
     named = {(group.env, group.label): group for group in groups}
     behind = [[named[row[keys.index("env")], row[keys.index("group")]]] for row in rows]
     return with_method(Table(table.name, "", "", columns, rows), behind)

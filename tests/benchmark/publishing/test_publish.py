@@ -91,7 +91,7 @@ def test_the_check_fails_when_a_page_a_figure_or_a_result_changes(capsys):
     publish("docs")
     text = page.read_text()
     assert text.startswith("Before.\n") and text.endswith("After.\n") and "(../figures/results-mine.png)" in text
-    assert "| SLM-Lab | total_reward_ma | 400 | solved |" in text and "not run" not in text
+    assert text.count("| SLM-Lab | total_reward_ma |") == 1 and "solved" not in text
     publish("docs", "--check")
 
     page.write_text(text.replace("410.0", "499.0"))
